@@ -20,7 +20,7 @@ def load_dataset(name: str, data_dir: str | os.PathLike[str] | None = None) -> d
     import h5py
 
     arrays = {}
-    with h5py.File(dataset_path(name, data_dir), "r", locking=False) as file:
+    with h5py.File(dataset_path(name, data_dir), "r") as file:
         for key in (*REQUIRED_KEYS, "timeouts", "next_observations"):
             if key in file:
                 is_flag = key in ("terminals", "timeouts")

@@ -35,12 +35,16 @@ def dataset_path(name: str, data_dir: str | os.PathLike[str] | None = None) -> P
 
 
 def _check(path: str | Path) -> None:
-    """D4RL publishes no checksums, but an HDF5 file records its own length, so a truncated one does not open."""
+    """D4RL checks no hashes, but an HDF5 file records its own length, so a truncated one does not open."""
     import h5py
 
-    with h5py.File(path, "r", locking=False) as file:
-        if missing := [key for key in REQUIRED_KEYS if key not in file]:
-            raise OSError(f"the file has no {', '.join(missing)}")
+    try:
+        with h5py.File(path, "r") as file:
+            missing = [key for key in REQUIRED_KEYS if key not in file]
+    except (KeyError, RuntimeError) as error:  # how h5py reports a corrupt index
+        raise OSError(str(error)) from error
+    if missing:
+        raise OSError(f"the file has no {', '.join(missing)}")
 
 
 def _download(urls: list[str], path: Path) -> None:
@@ -48,10 +52,13 @@ def _download(urls: list[str], path: Path) -> None:
     import pooch
 
     def fetch(url: str, temporary: str, _: object) -> None:
+        print(f"Downloading {url}", file=sys.stderr)
         pooch.HTTPDownloader(progressbar=True, chunk_size=2**16)(url, temporary, None)
         _check(temporary)  # before pooch gives the file its final name
         os.chmod(temporary, 0o644)  # temporary files are private, and caches are often shared
 
+    pooch.get_logger().setLevel("WARNING")  # its advice on checksums is for developers
+    print(f"{path} is not there yet.", file=sys.stderr)
     path.parent.mkdir(parents=True, exist_ok=True)
     failures = []
     with filelock.FileLock(f"{path}.lock"):
@@ -61,6 +68,5 @@ def _download(urls: list[str], path: Path) -> None:
                 pooch.retrieve(url, known_hash=None, fname=path.name, path=path.parent, downloader=fetch)
                 return
             except OSError as error:
-                print(f"Download from {url} failed.", file=sys.stderr)
                 failures.append(f"\n  {error}")
     raise OSError("every host failed." + "".join(failures))

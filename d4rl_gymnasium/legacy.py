@@ -1,5 +1,6 @@
 """The original `d4rl` and `gym` packages behind Gymnasium's interface."""
 
+import collections.abc
 import contextlib
 import io
 import warnings
@@ -30,6 +31,7 @@ class LegacyEnv(gymnasium.Env):
     metadata = {"render_modes": ["rgb_array"]}
 
     def __init__(self, name: str, render_mode: str | None = None) -> None:
+        vars(collections).setdefault("Mapping", collections.abc.Mapping)  # kitchen needs it; gone since Python 3.10
         with _quiet() as output:
             try:
                 import d4rl  # noqa: F401  (registers the names)

@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-KITCHEN_CAVEAT = "Kitchen is approximate: about one step in twenty with contacts differs from D4RL's simulator."
+KITCHEN_CAVEAT = (
+    "Kitchen is approximate: about 1% of steps against the furniture differ from D4RL's simulator, by up to 0.01, "
+    "and no trained policy has been compared in both."
+)
 
 
 @dataclass(frozen=True)
