@@ -1,7 +1,7 @@
 """Copies the shared half of one script into the other five.
 
-    python tools/sync.py iql.py    # after editing iql.py below its marker
-    python tools/sync.py           # only checks: prints a diff and exits with 1 if the halves differ
+python tools/sync.py iql.py    # after editing iql.py below its marker
+python tools/sync.py           # only checks: prints a diff and exits with 1 if the halves differ
 """
 
 import argparse
