@@ -57,7 +57,9 @@ VARIANTS = {
     "columns": each(lambda x: x.reshape(12, -1)),
     "fortran": each(np.asfortranarray),
     "gymnasium names": lambda a: {RENAMED.get(key, key): x for key, x in a.items()},
-    "extra keys": lambda a: a | {"infos/qpos": np.full(5, np.nan), "dones": a["terminals"] | a["timeouts"]},
+    "extra keys": lambda a: (
+        a | {"infos/qpos": np.full(5, np.nan), "masks": np.ones((12, 4, 4)), "dones": a["terminals"] | a["timeouts"]}
+    ),
     "last episode unflagged": lambda a: a | {"timeouts": np.arange(12) == 7},
     "other units": lambda a: a | {k: a[k] * 1e4 - 3e5 for k in ("observations", "next_observations", "actions")},
     "tiny units": lambda a: a | {k: a[k] * 1e-9 for k in ("observations", "next_observations", "actions")},
@@ -106,8 +108,9 @@ BAD = {
     "has no rewards": without("rewards"),
     "ambiguous: dones": without("terminals", "timeouts") | {"dones": np.zeros(12)},
     "OGBench's layout": without("rewards", "timeouts") | {"qpos": np.zeros((12, 3))},
-    "without masks": clean() | {"masks": np.ones(12)},
-    "has truncated, which is not read": without("timeouts") | {"truncated": np.zeros(12)},
+    "without masks": without("timeouts") | {"masks": np.ones(12)},
+    "marks episodes with truncated": without("timeouts") | {"truncated": clean()["timeouts"]},
+    "marks episodes with dones": without("timeouts") | {"dones": clean()["timeouts"] | clean()["terminals"]},
     r"rewards has the shape \(11,\), but actions has 12": clean() | {"rewards": np.zeros(11)},
     "one number per step": clean() | {"rewards": np.zeros((12, 2))},
     "differ in shape": clean() | {"next_observations": np.zeros((12, 4))},
