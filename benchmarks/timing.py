@@ -1,0 +1,152 @@
+"""Takes one measurement: starts fresh processes, follows the files that they write, and ends them."""
+
+import csv
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+from commands import Contestant, Plan, command
+from rows import CUBE, Row
+
+MIN_INTERVALS = 3  # so that their median ignores one in which something compiled
+EVALUATION_EPISODES = 50
+EXPERIMENT_SEEDS = 4
+MANY_SEEDS = 8
+
+
+class RunFailed(RuntimeError):
+    """A contestant's process ended, or ran out of time, before it could be measured."""
+
+
+class Line(NamedTuple):
+    """A row of train.csv or eval.csv."""
+
+    step: int
+    arrived: float  # seconds after the launch
+    values: dict[str, str]
+
+
+class Run(NamedTuple):
+    process: subprocess.Popen
+    folder: Path
+    launched: float
+    timeout: float
+
+    def polls(self) -> Iterator[float]:
+        """The time since the launch, again and again, with one last look after the process has ended."""
+        while True:
+            status, elapsed = self.process.poll(), time.perf_counter() - self.launched
+            yield elapsed
+            if status is not None or elapsed > self.timeout:
+                reason = f"no result in {self.timeout:g} s" if status is None else f"exit status {status}"
+                output = (self.folder.parent / "output").read_text(errors="replace")
+                raise RunFailed(f"{reason}\n{output[-2000:].strip()}")
+            time.sleep(0.02)
+
+    def follow(self, name: str, seed: int) -> Iterator[Line]:
+        file, size, seen = self.folder / name, 0, 0
+        for elapsed in self.polls():
+            if file.exists() and size != (size := file.stat().st_size):
+                rows = list(csv.DictReader(file.read_text().rpartition("\n")[0].splitlines()))  # whole lines only
+                yield from (Line(int(row["step"]), elapsed, row) for row in rows[seen:] if int(row["seed"]) == seed)
+                seen = len(rows)
+
+
+def steady_rates(lines: Iterable[Line], interval: int, seconds: float) -> list[float]:
+    """Steps per second in each interval after the warm-up, until they cover `seconds`."""
+    rates, start, previous = [], 0, 0
+    for line in lines:
+        if previous >= interval:
+            rates.append(float(line.values["steps_per_second"]))
+            if len(rates) >= MIN_INTERVALS and (line.step - start) / median(rates) >= seconds:
+                break
+        else:
+            start = line.step
+        previous = line.step
+    return rates
+
+
+def experiment_plan(row: Row, steps: int) -> Plan:
+    """The benchmark's usual evaluations. A short run has two smaller ones, with as many episodes per update."""
+    usual_interval, usual_episodes = (100_000, 50) if row.task is CUBE else (5000, 10)
+    interval = min(usual_interval, steps // 2)
+    episodes = max(round(usual_episodes * interval / usual_interval), 1)
+    return Plan(steps // interval * interval, eval_interval=interval, episodes=episodes)
+
+
+class Timer(NamedTuple):
+    """Each method returns a measurement's fields: its value, and perhaps what that was made from."""
+
+    row: Row
+    who: Contestant
+    dataset: Path
+    seconds: float
+    timeout: float
+    machine_flops: float
+
+    @contextmanager
+    def start(self, plan: Plan) -> Iterator[Run]:
+        with tempfile.TemporaryDirectory() as scratch, open(Path(scratch, "output"), "wb") as output:
+            folder = Path(scratch, "run")
+            environment = os.environ | dict(JAX_ENABLE_COMPILATION_CACHE="false", TORCHINDUCTOR_CACHE_DIR=scratch)
+            arguments, launched = command(self.row, self.who, plan, self.dataset, folder), time.perf_counter()
+            process = subprocess.Popen(
+                arguments, cwd=scratch, env=environment, stdout=output, stderr=output, start_new_session=True
+            )
+            try:
+                yield Run(process, folder, launched, self.timeout)
+            finally:
+                with suppress(ProcessLookupError, PermissionError):  # already gone
+                    os.killpg(process.pid, signal.SIGKILL)  # with any workers
+                process.wait()
+
+    def interval(self, n_seeds: int) -> int:
+        """The steps in a third of the window, at a guess. It is even, since ReBRAC's updates come in pairs."""
+        steps = self.seconds / MIN_INTERVALS * 0.6 * self.machine_flops / (self.row.flops * n_seeds)
+        unit = 100 if steps > 100 else 2  # whole blocks of ours, where there is time for them
+        return min(max(round(steps / unit), 1) * unit, 500 if self.row.kind == "online" else 2500)
+
+    def rate(self, n_seeds: int = 1) -> dict[str, Any]:
+        interval = self.interval(n_seeds)
+        with self.start(Plan(rate_interval=interval, n_seeds=n_seeds)) as run:
+            lines = run.follow("train.csv", 0)
+            first = next(lines)
+            rates = steady_rates(chain([first], lines), interval, self.seconds)
+        first_update = first.arrived - (first.step - 1) / median(rates)  # without the rest of its block
+        return dict(value=median(rates), rates=rates, interval=interval, first_update=first_update)
+
+    def launch(self) -> dict[str, Any]:
+        """Our first log row waits for the logging code to compile, so the signal is the first kept checkpoint."""
+        signal_file = "checkpoints/step_1.msgpack"
+        with self.start(Plan(launch=True)) as run:
+            if self.who.name == "ours":
+                return dict(value=next(elapsed for elapsed in run.polls() if (run.folder / signal_file).exists()))
+            return dict(value=next(run.follow("train.csv", 0)).arrived)
+
+    def evaluation(self) -> dict[str, Any]:
+        """The second one. Peers' are timed alone; ours, from outside, includes an update and a checkpoint."""
+        with self.start(Plan(eval_interval=1, episodes=EVALUATION_EPISODES)) as run:
+            lines = run.follow("eval.csv", 0)
+            first, second = next(lines), next(lines)
+        gap = second.arrived - first.arrived
+        return dict(value=gap if self.who.name == "ours" else float(second.values["evaluation_seconds"]))
+
+    def experiment(self, plan: Plan) -> dict[str, Any]:
+        together, seconds = EXPERIMENT_SEEDS if self.who.name == "ours" else 1, []
+        for seed in range(0, EXPERIMENT_SEEDS, together):
+            with self.start(plan._replace(seed=seed, n_seeds=together)) as run:
+                lines = run.follow("eval.csv", seed + together - 1)
+                seconds.append(next(line.arrived for line in lines if line.step == plan.steps))
+        return dict(value=sum(seconds), processes=seconds)
+
+    def seeds(self) -> dict[str, Any]:
+        one, many = (self.rate(n)["value"] for n in (1, MANY_SEEDS))
+        return dict(value=one / many, rates=[one, many])
