@@ -1,0 +1,157 @@
+"""Turns run directories into one HTML page, with Markdown and LaTeX tables and figures beside it.
+
+    python tools/report.py runs                    # every run in or under runs/; open report/report.html
+    python tools/report.py runs/a runs/b out=paper formats=pdf metrics=q_mean,critic_loss
+
+docs/reports.md says how runs are grouped and scored.
+"""
+
+import difflib
+import hashlib
+import os
+import re
+import sys
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Annotated, Literal
+
+import jinja2
+import pandas as pd
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from reporting import figures, scores, tables
+from reporting.methods import name_methods
+from reporting.runs import InputError, read_runs
+
+Listed = BeforeValidator(lambda text: [*dict.fromkeys(re.findall(r"[^\s,()\[\]]+", text))])
+MANIFEST = ".report.sha256"
+
+
+class Options(BaseModel, use_attribute_docstrings=True):
+    out: str = Field("report", min_length=1)
+    """The folder to write to. Only files that an earlier report wrote there, and nobody edited, are replaced."""
+    metrics: Annotated[list[str], Listed] = ["q_mean"]
+    """Columns of train.csv or eval.csv to draw besides the score, or all."""
+    formats: Annotated[list[Literal["png", "pdf"]], Listed] = ["png"]
+    """Of the figures' files: png, pdf or both."""
+    by: Annotated[list[str], Listed] = []
+    """Options that always set methods apart, such as run_group. With save_dir, each run is its own."""
+    ignore: Annotated[list[str], Listed] = []
+    """Options that never do: runs that differ only in these are averaged."""
+    title: str = "Results"
+    """The page's heading."""
+
+
+def require_known(names: Iterable[str], known: Collection[str], what: str) -> None:
+    if unknown := [name for name in names if name not in known]:
+        hint = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(unknown[0], known, n=1))
+        raise InputError(f"There is no {what} {unknown[0]}.{hint}")
+
+
+def parse(arguments: list[str]) -> tuple[list[Path], Options]:
+    paths, given = [], {}
+    for argument in arguments:
+        name, equals, text = argument.partition("=")
+        if equals and (name in Options.model_fields or (name.isidentifier() and not os.path.exists(argument))):
+            given[name] = text
+        else:
+            paths.append(Path(os.path.expanduser(argument)))
+    require_known(given, Options.model_fields, "option")
+    if not paths:
+        raise InputError("Give run directories, or folders that hold them. --help lists the options.")
+    try:
+        return paths, Options.model_validate(given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        raise InputError(f"{name}={given[name]}: {problem['msg']}.") from None
+
+
+def build(paths: list[Path], options: Options) -> tuple[dict[str, bytes], str]:
+    """The report's files by name, and a summary for the terminal."""
+    runs, flags = read_runs(paths)
+    require_known(options.by + options.ignore, {name for run in runs for name, _ in run.config}, "run option")
+    logged = sorted({name for run in runs for log in (run.train, run.eval) for name in log} - {"seed", "score"})
+    metrics = logged if "all" in options.metrics else options.metrics
+    if "metrics" in options.model_fields_set:
+        require_known(metrics, [*logged, "score"], "logged metric")
+
+    name_methods(runs, options.by, options.ignore)
+    trials, repeats = scores.choose_trials(runs)
+    flags = sorted([*flags, *repeats, *scores.run_flags(runs)], key=lambda flag: flag.kind)
+    results = scores.final_results(trials, flags)
+
+    aggregates, methods = [], {run.method for run in runs}
+    for i, ranking in enumerate(scores.comparisons(results), 1):
+        table = tables.aggregate_table(f"aggregate-{i}", ranking, methods)
+        aggregates.append((table, figures.aggregate_picture(table.name, ranking, options.formats)))
+    curves = {
+        metric: list(figures.curve_pictures(metric, "curve-" + re.sub(r"\W", "-", metric), trials, options.formats))
+        for metric in dict.fromkeys(["score", *metrics])
+    }
+    finals, flagged = tables.score_tables(results, runs), tables.flag_table(flags)
+    settings, listing = tables.settings_table(runs), tables.run_table(runs)
+    counts = dict(run=runs, method=methods, task={run.task for run in runs})
+    overview = "{} of {} on {}.".format(*(scores.count(len(found), noun) for noun, found in counts.items()))
+
+    source = (Path(figures.__file__).parent / "page.html").read_text("utf-8")
+    page = jinja2.Template(source, autoescape=True, trim_blocks=True).render(
+        title=options.title, overview=overview, flags=flagged, aggregates=aggregates, scores=finals, curves=curves,
+        undrawn=[name for name in logged if name not in curves], details=[settings, listing],
+    )  # fmt: skip
+    exported = [flagged] * bool(flags) + [table for table, _ in aggregates] + finals + [listing]
+    sections = [f"# {tables.markdown_text(options.title)}", overview, *map(tables.markdown, [*exported, settings])]
+    rows = [(x.method, x.run.task, x.seed, x.metric, x.value, x.run.name, " ".join(x.notes)) for x in results]
+    frame = pd.DataFrame(rows, columns=["method", "task", "seed", "metric", "value", "run", "notes"])
+    texts = {"report.html": page, "report.md": "\n\n".join(sections) + "\n", "scores.csv": frame.to_csv(index=False)}
+    texts |= {f"{table.name}.tex": tables.latex(table) for table in exported}
+
+    files = {name: text.encode(errors="replace") for name, text in texts.items()}
+    for picture in [picture for _, picture in aggregates] + [x for pictures in curves.values() for x in pictures]:
+        files |= {f"{picture.name}.{kind}": picture.files[kind] for kind in options.formats}
+    return files, overview + (f" Flags: {flagged.caption}" if flags else "")
+
+
+def write(folder: Path, files: dict[str, bytes]) -> None:
+    """Replaces the last report in `folder`. The manifest says which files are still as that report left them."""
+
+    def entry(name: str, content: bytes) -> str:
+        return f"{hashlib.sha256(content).hexdigest()}  {name}"
+
+    manifest, new = folder / MANIFEST, [entry(name, content) for name, content in files.items()]
+    old = manifest.read_text("utf-8", errors="replace").splitlines() if manifest.exists() else []
+    listed = {line.partition("  ")[2] for line in old}
+    own = [x for x in folder.glob("*") if x.name in listed and x.is_file() and entry(x.name, x.read_bytes()) in old]
+    for name in files:
+        if os.path.lexists(folder / name) and folder / name not in own:
+            raise InputError(f"{folder / name} was edited, or is not from a report. Move it, or choose another out=.")
+    folder.mkdir(parents=True, exist_ok=True)
+    manifest.write_text("\n".join(old + new) + "\n", "utf-8")  # first, so that an interrupted report can be replaced
+    for file in own:
+        file.unlink()
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    manifest.write_text("\n".join(new) + "\n", "utf-8")
+
+
+def main(arguments: list[str]) -> int:
+    if {"-h", "--help"} & {*arguments}:
+        print(__doc__, "Options, with their defaults. Lists are written a,b or [a,b].", sep="\n")
+        for name, field in Options.model_fields.items():
+            default = ",".join(field.default) if isinstance(field.default, list) else field.default
+            print(f"  {name}={default}\n      {field.description}")
+        return 0
+    try:
+        paths, options = parse(arguments)
+        files, summary = build(paths, options)
+        write(folder := Path(os.path.expanduser(options.out)), files)
+    except (InputError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    sys.stdout.write(f"{summary}\nWrote {folder / 'report.html'}, with tables and figures beside it.\n")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,182 @@
+"""Final scores by each benchmark's protocol, their aggregate across tasks, and reasons to doubt them."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from reporting.runs import Flag, Run, grouped, natural
+
+RESAMPLES = 5000
+OFFLINE_PHASE = " (before fine-tuning)"
+DIFFERENCES = ("Data differ", "Simulators differ")
+
+
+class Trial(NamedTuple):
+    """One seed of a run."""
+
+    run: Run
+    seed: int
+
+
+class Result(NamedTuple):
+    run: Run
+    seed: int
+    method: str  # the run's, or its offline phase
+    metric: str  # score or, where the task has none, return
+    value: float
+    notes: tuple[str, ...]  # to be shown wherever the value is
+
+
+class Aggregate(NamedTuple):
+    method: str
+    iqm: float
+    interval: tuple[float, float] | None
+    results: list[Result]
+
+
+def count(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'' if n == 1 else 's'}"
+
+
+def some(names: list[str], limit: int) -> str:
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+def choose_trials(runs: list[Run]) -> tuple[list[Trial], list[Flag]]:
+    """Each seed of a method and task once: from the run that got furthest, and then from the latest started."""
+    trials, repeats = [], []
+    everything = [Trial(run, seed) for run in runs for seed in run.seeds]
+    for copies in grouped(everything, lambda trial: (trial.run.method, trial.run.task, trial.seed)).values():
+        kept = max(copies, key=lambda trial: (trial.run.finished, trial.run.step, trial.run.started))
+        trials.append(kept)
+        repeats += [(copy, kept.run) for copy in copies if copy is not kept]
+    flags = []
+    for (run, other), pairs in grouped(repeats, lambda pair: (pair[0].run, pair[1])).items():
+        seeds = ", ".join(str(copy.seed) for copy, _ in pairs)
+        flags.append(
+            Flag("Repeated seed", run.name, f"Left out for seed {seeds}, which counts once, from {other.name}.")
+        )
+    return trials, flags
+
+
+def run_flags(runs: list[Run]) -> Iterator[Flag]:
+    for run in runs:
+        if not run.finished:
+            waiting = ", without its last evaluation" if run.evaluates and run.step == run.total_steps else ""
+            yield Flag("Unfinished", run.name, f"At step {run.step:,} of {run.total_steps:,}{waiting}. Not scored.")
+        elif run.evaluates and any(run.total_steps not in run.curve(metric_of(run), seed).index for seed in run.seeds):
+            yield Flag("Not finite", run.name, "A seed's last evaluation is not a finite number, and is not scored.")
+    for task, peers in grouped(runs, lambda run: run.task).items():
+        hashes = grouped([run for run in peers if run.sha256], lambda run: f"sha256 {run.sha256[:12]}")
+        simulators = grouped([run for run in peers if run.simulator], lambda run: run.simulator)
+        for kind, variants in zip(DIFFERENCES, (hashes, simulators), strict=True):
+            if len(variants) > 1:
+                parts = [f"{name} in {some([run.name for run in found], 2)}" for name, found in variants.items()]
+                yield Flag(kind, task, "; ".join(parts) + ".")
+        for caveat in sorted({run.info.caveat for run in peers} - {""}):
+            yield Flag("Caveat", task, caveat)
+
+
+def metric_of(run: Run) -> str:
+    return "score" if "score" in run.eval and run.eval["score"].notna().any() else "return"
+
+
+def protocol(run: Run, evaluated: set[float]) -> tuple[list[int], list[str]]:
+    """The steps whose evaluations make up a run's final score, and how that departs from its benchmark's protocol."""
+    config, name, steps, notes = run.config, run.config.env_name or "", [run.total_steps], []
+    if run.benchmark == "OGBench":
+        published = [300_000, 400_000, 500_000] if name.startswith("visual-") else [800_000, 900_000, 1_000_000]
+        episodes = 50
+    elif run.benchmark == "D4RL" and config.recipe in ("fql", "rlpd_fql"):
+        published, episodes = [500_000], 50
+    else:
+        published, episodes = [1_000_000], 100 if name.startswith("antmaze") else 10
+    standard = run.benchmark in ("D4RL", "OGBench")
+    if standard and config.eval_episodes < episodes:
+        notes.append(f"{count(config.eval_episodes, 'episode')} per evaluation, where the protocol has {episodes}.")
+
+    if run.total_steps == 0:
+        notes.append("One evaluation of restored weights.")
+    elif config.online_steps:
+        notes.append(f"The last evaluation, after {count(config.online_steps, 'online step')}.")
+    elif standard and config.max_steps != published[-1]:
+        notes.append(
+            f"The last evaluation, at step {config.max_steps:,}, where the protocol runs to {published[-1]:,}."
+        )
+    elif standard and not evaluated >= set(published):
+        notes.append("The last evaluation alone, since the protocol's other steps were not evaluated.")
+    elif standard:
+        steps = published
+    return steps, notes
+
+
+def final_results(trials: list[Trial], flags: list[Flag]) -> list[Result]:
+    """A result for each finished and evaluated seed, and for a fine-tuned one, another for its offline phase."""
+    doubts = grouped([flag for flag in flags if flag.kind in DIFFERENCES], lambda flag: flag.subject)
+    results = []
+    for run, seed in trials:
+        curve = run.curve(metric := metric_of(run), seed)
+        if not run.finished or run.total_steps not in curve.index:
+            continue
+        warnings = [f"{flag.kind} between the runs on this task." for flag in doubts.get(run.task, [])]
+        warnings += [run.info.caveat] if run.info.caveat else []
+        steps, notes = protocol(run, set(curve.index))
+        if 0 < (switch := run.config.max_steps) < run.total_steps and switch in curve.index:
+            before = (*notes[:-1], f"The last evaluation of the offline phase, at step {switch:,}.", *warnings)
+            results.append(Result(run, seed, run.method + OFFLINE_PHASE, metric, curve.loc[switch], before))
+        value = curve.loc[steps].mean()
+        results.append(Result(run, seed, run.method, metric, value, (*notes, *warnings)))
+    return results
+
+
+def method_order(method: str) -> tuple[list, bool]:
+    return natural(method.removesuffix(OFFLINE_PHASE)), not method.endswith(OFFLINE_PHASE)
+
+
+def iqm(*tasks: np.ndarray, axis: int = -1) -> np.ndarray:
+    """The mean of the middle half of all scores, each task weighing the same however many seeds it has.
+
+    With equally many seeds, this is scipy.stats.trim_mean(scores, 0.25), as in Agarwal et al. (2021).
+    """
+    scores = np.moveaxis(np.concatenate(tasks, axis=axis), axis, -1)
+    weights = np.concatenate([np.full(x.shape[axis], 1 / x.shape[axis] / len(tasks)) for x in tasks])
+    order, cut = scores.argsort(axis=-1), len(weights) // 4 / len(weights)
+    kept = np.diff(weights[order].cumsum(axis=-1).clip(cut, 1 - cut), axis=-1, prepend=cut)
+    return np.average(np.take_along_axis(scores, order, axis=-1), axis=-1, weights=kept)
+
+
+def aggregate(method: str, results: list[Result]) -> Aggregate:
+    from scipy import stats  # slow to import, and of no use with one task
+
+    results = sorted(results, key=lambda result: (result.run.task, result.seed))  # so that paths cannot move the draws
+    tasks = [np.array([x.value for x in found]) for found in grouped(results, lambda x: x.run.task).values()]
+    interval = None
+    if min(map(len, tasks)) > 1:  # Each sample is resampled apart from the others, which is the stratified bootstrap.
+        bounds = stats.bootstrap(tasks, iqm, n_resamples=RESAMPLES, method="percentile", rng=0).confidence_interval
+        interval = float(bounds.low), float(bounds.high)
+    return Aggregate(method, float(iqm(*tasks)), interval, results)
+
+
+def task_sets(results: list[Result]) -> dict[frozenset[str], list[str]]:
+    """The tasks that all methods share, and those of each method, with the methods that have every one of them."""
+    covered = {
+        method: frozenset(x.run.task for x in found) for method, found in grouped(results, lambda x: x.method).items()
+    }
+    several = [tasks for tasks in covered.values() if len(tasks) > 1]
+    candidates = [*several, frozenset.intersection(*several)] if several else []
+    members = {tasks: [m for m in covered if covered[m] >= tasks] for tasks in candidates if len(tasks) > 1}
+    compared = {method for found in members.values() if len(found) > 1 for method in found}
+    return {tasks: found for tasks, found in members.items() if len(found) > 1 or found[0] not in compared}
+
+
+def comparisons(results: list[Result]) -> list[list[Aggregate]]:
+    """Methods ranked on the same tasks, across benchmarks and within each. The largest comparison comes first."""
+    scored = [result for result in results if result.metric == "score"]
+    scopes = [scored, *grouped(scored, lambda result: result.run.benchmark).values()]
+    sets = {tasks: methods for scope in scopes for tasks, methods in task_sets(scope).items()}
+    rankings = []
+    for tasks in sorted(sets, key=lambda tasks: (-len(tasks) * len(sets[tasks]), sorted(tasks))):
+        found = [aggregate(m, [x for x in scored if x.method == m and x.run.task in tasks]) for m in sets[tasks]]
+        rankings.append(sorted(found, key=lambda aggregate: -aggregate.iqm))
+    return rankings
