@@ -146,7 +146,7 @@ def test_a_finished_run_that_differs_is_never_passed_over_in_silence():
     assert "would share seed 0" in sweep("toy.py", "n_seeds=4", status=2)
     Path("fork").mkdir()
     Path("fork/toy.py").write_text(TOY + "# another algorithm")
-    assert "was run by" in sweep("fork/toy.py", "n_seeds=2", status=2)
+    assert "holds runs of" in sweep("fork/toy.py", "seed=5", status=2)
     Path("toy.py").write_text(TOY.replace("fail=0", "fail=0, new_option=1"))
     assert "earlier version of toy.py" in sweep("toy.py", "n_seeds=2")
     Path("toy.py").write_text(TOY.replace("beta=3.0", "beta=40.0"))

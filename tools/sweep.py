@@ -168,9 +168,9 @@ def run_name(stem: str, script: Any, given: dict[str, Any]) -> str:
     options = {name: resolved[name] for name in sorted(given.keys() - {"env_name", "dataset", "seed", "n_seeds"})}
     data = Path(config.dataset) if config.dataset else None
     identity = json.dumps([stem, config.env_name, data and sha256(data), options])
-    words = [stem, config.env_name, data and data.stem]
+    words = [stem, config.env_name, data.stem if data else None]
     words += [f"{name}={'x'.join(map(str, x)) if isinstance(x, list) else x}" for name, x in options.items()]
-    label = re.sub(r"[^\w.=-]+", "-", "_".join(filter(None, words)), flags=re.ASCII)[:120]
+    label = re.sub(r"[^\w.=+-]+", "-", "_".join(filter(None, words)), flags=re.ASCII)[:120]
     seeds = f"{config.seed}" + (f"-{config.seed + config.n_seeds - 1}" if config.n_seeds > 1 else "")
     return f"{label}_{hashlib.sha256(identity.encode()).hexdigest()[:8]}_seed{seeds}"
 
@@ -215,21 +215,23 @@ def compare_with_earlier(jobs: list[Job], folder: Path, queued: dict[Path, str])
     problems: list[str] = []
     warnings: Counter[str] = Counter()
     for job in jobs:
-        record, saved = job.record, read_json(job.path / "run.json").get("config", {})
+        saved = read_json(job.path / "run.json").get("config", {})
         if not saved and job.path not in queued:
             continue
         changed = {name for name in saved.keys() & job.config.keys() if saved[name] != job.config[name]}
         changed -= {"save_dir", "dataset", "data_dir"}  # Files may move: the run's name holds the dataset's hash.
         notes = {name: f"{name}={saved[name]}, not {job.config[name]}" for name in sorted(changed)}
-        edited = record.get("script_sha256", job.script_sha256) != job.script_sha256
-        if edited and record["script"] != str(job.script):
-            problems.append(f"{job.path} was run by {record['script']}. Rename {job.script}, or change save_dir.")
-        elif fixed := [note for name, note in notes.items() if name not in job.reporting]:
+        if fixed := [note for name, note in notes.items() if name not in job.reporting]:
             problems.append(f"{job.path} holds a run with {'; '.join(fixed)}. Delete it, or change save_dir.")
         elif job.done or job.path in queued:
             warnings.update(f"ran with {note}" for note in notes.values())
-        if edited:
+        if job.record.get("script_sha256", job.script_sha256) != job.script_sha256:
             warnings[f"began with an earlier version of {job.script.name}"] += 1
+
+    earlier = {Path(read_json(file)["script"]) for file in folder.glob("*/sweep.json")}
+    for old, new in itertools.product(earlier, {job.script for job in jobs}):
+        if old.name == new.name and old.is_file() and sha256(old) != sha256(new):
+            problems.append(f"{folder} holds runs of {old}. Rename {new}, or change save_dir.")
 
     owners: dict[tuple[str, int], str] = {}
     for path in sorted({*(job.path for job in jobs), *queued, *(file.parent for file in folder.glob("*/run.json"))}):

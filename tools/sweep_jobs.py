@@ -14,11 +14,12 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 SAVE_SECONDS = 60  # what a job is given to save, once it is asked to stop
 MAX_REQUEUES = 50
@@ -29,7 +30,7 @@ class SweepError(Exception):
     """Bad input. The message names it."""
 
 
-def nearest(name: str, names: Any, cutoff: float = 0.6) -> str:
+def nearest(name: str, names: Iterable[str], cutoff: float = 0.6) -> str:
     return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, list(names), 1, cutoff))
 
 
@@ -72,7 +73,9 @@ class Job:
         partial.replace(self.path / "sweep.json")
 
     def begin(self, **place: Any) -> None:
-        self.write(dict(script=str(self.script), script_sha256=self.script_sha256, **place))
+        resumed = self.record if (self.path / "run.json").exists() else {}
+        first_version = resumed.get("script_sha256", self.script_sha256)
+        self.write(dict(script=str(self.script), script_sha256=first_version, **place))
 
     def end(self, status: int) -> None:
         self.write(self.record | {"status": status})
@@ -213,6 +216,8 @@ def sbatch_options(given: dict[str, str], folder: Path) -> dict[str, Any]:
         raise SweepError("Slurm needs a time limit, such as slurm.time=4:00:00. A job that reaches it is requeued.")
     if taken := options.keys() & {"array", "job_name", "output", "error", "wrap", "nodes", "ntasks", "ntasks_per_node"}:
         raise SweepError(f"slurm.{min(taken)} is set by the sweep.")
+    if "clusters" in options:
+        raise SweepError("Set SLURM_CLUSTERS instead of slurm.clusters, so that squeue looks there too.")
     for name, value in given.items():  # A line break would end the #SBATCH comment, and start a command.
         if not value or not value.isprintable():
             raise SweepError(f"slurm.{name} needs one line of text, or true for a switch.")
@@ -230,6 +235,10 @@ def submit(jobs: list[Job], folder: Path, options: dict[str, Any], limit: int | 
     if not shutil.which("srun"):
         raise SweepError("Slurm's commands are not on the PATH. Without slurm.* options, the jobs run on this machine.")
     cloudpickle.register_pickle_by_value(sys.modules[__name__])  # A node cannot import from tools/.
+    # In some versions of Slurm, srun does not inherit this from sbatch.
+    cpus = [f"--cpus-per-task={options['cpus_per_task']}"] if "cpus_per_task" in options else []
+    # A sweep started inside an allocation must not hand on its variables, but clean_env also drops the user's own.
+    kept = {k: v for k, v in os.environ.items() if k.startswith(("SBATCH_", "SLURM_CONF", "SLURM_CLUSTERS"))}
     for first in range(0, len(jobs), MAX_ARRAY):
         array, name = jobs[first : first + MAX_ARRAY], f"sweep-{secrets.token_hex(6)}"
         for index, job in enumerate(array):  # before sbatch, so that no kill can leave a job queued but unrecorded
@@ -238,16 +247,17 @@ def submit(jobs: list[Job], folder: Path, options: dict[str, Any], limit: int | 
         executor = submitit.SlurmExecutor(folder / "slurm" / name, max_num_timeout=MAX_REQUEUES)
         executor.update_parameters(
             job_name=name, array_parallelism=limit or MAX_ARRAY, signal_delay_s=SAVE_SECONDS + 30, ntasks_per_node=1,
-            stderr_to_stdout=True, wckey=None, additional_parameters=options,
+            stderr_to_stdout=True, wckey=None, additional_parameters=options, srun_args=cpus,
         )  # fmt: skip
         try:
-            submitted = executor.submit_array([SlurmTask(job) for job in array])
+            with submitit.helpers.clean_env(), patch.dict(os.environ, kept):
+                submitted = executor.submit_array([SlurmTask(job) for job in array])
         except submitit.core.utils.FailedJobError as error:
             shutil.rmtree(executor.folder)
             hint = ""
             if unknown := re.search(r"unrecognized option '--([\w-]+)", str(error)):
                 hint = nearest(unknown[1], re.findall(r"--([\w-]+)", subprocess.getoutput("sbatch --help")))
-            raise SweepError(f"Slurm refused {len(array)} jobs.{hint}\n{str(error).strip()}") from None
+            raise SweepError(f"sbatch refused the jobs, for the reason above.{hint}") from None
         print(f"Submitted {len(array)} as Slurm job {submitted[0].job_id.partition('_')[0]}.")
 
 
