@@ -30,7 +30,7 @@ def fake(env_name, name=None, algorithm="iql", value=lambda step, seed: 50.0, st
     config = script(algorithm).Config(env_name=env_name, **{"eval_interval": 100_000} | options)
     folder = Path("runs", name or str(len(list(Path().glob("runs/*")))))
     folder.mkdir(parents=True)
-    header = dict(script=algorithm, settings=config._origin, config=json.loads(config.model_dump_json()))
+    header = dict(script=algorithm, replaced=config._replaced, config=json.loads(config.model_dump_json()))
     header |= dict(dataset={"sha256": "a" * 64}, caveat="", versions={"mujoco": "3.2.7"})
     (folder / "run.json").write_text(json.dumps(header | dict(info)))
     steps = {*range(config.eval_interval, config.total_steps, config.eval_interval), config.total_steps}
@@ -111,7 +111,7 @@ def test_published_settings_seeds_and_reporting_do_not_split_a_method(name):
         ([(dict(beta=1), "HW"), (dict(beta=2), "H"), (dict(beta=4), "W")],
          {" beta=1": "HW", " beta=2": "H", " beta=4": "W"}),
         ([(dict(beta=1), "H"), (dict(beta=2), "M")], {"": "HM"}),  # tuned per task
-        ([({}, "HM"), (dict(tau=0.1), "HM")], {" tau=0.005": "HM", " tau=0.1": "HM"}),
+        ([({}, "HM"), (dict(tau=0.1), "HM")], {"": "HM", " tau=0.1": "HM"}),
         ([({}, "HM"), (dict(beta=1, expectile=0.6), "HM")], {"": "HM", " beta=1 expectile=0.6": "HM"}),
         ([({}, "HM"), (dict(recipe="fql"), "HM")], {" recipe=original": "HM", " recipe=fql": "HM"}),
         ([({}, "HMC"), (dict(online_steps=1000), "HMC")], {"": "HMC", " online_steps=1000": "HMC"}),
@@ -136,9 +136,9 @@ def test_options_that_follow_from_a_choice_stay_out_of_its_label():
 def test_different_options_on_one_task_are_never_averaged():
     fake(HOPPER, algorithm="sac", max_steps=10)
     fake(HOPPER, algorithm="sac", max_steps=10, online_steps=20)
-    fake(MAZE, info=dict(settings="recipe original; a later release (beta=5)"), beta=5)
+    fake(MAZE, info=dict(replaced={}), beta=5)  # as if another release had published 5
     fake(MAZE)
-    assert set(grouping()) == {"sac online_steps=0", "sac online_steps=20", "iql beta=5", "iql beta=10"}
+    assert set(grouping()) == {"sac", "sac online_steps=20", "iql beta=5", "iql beta=10"}
 
 
 def test_restored_runs_inherit_settings_whatever_their_paths():
@@ -147,7 +147,8 @@ def test_restored_runs_inherit_settings_whatever_their_paths():
             source = fake(task, seed=seed)
             config = json.loads((source / "run.json").read_text())["config"] | dict(restore_path=str(source))
             for changes in ({}, dict(beta=1)):
-                fake(task, info=dict(settings=f"those of {source}", config=config | changes))
+                replaced = dict(restore_path=None) | {name: config[name] for name in changes}
+                fake(task, info=dict(replaced=replaced, config=config | changes))
     assert grouping() == dict.fromkeys(
         ["iql", "iql restore_path=run", "iql restore_path=run beta=1"], {HOPPER, MAZE, PEN}
     )

@@ -7,7 +7,7 @@ if it differs within some task, and then only where it departs from that task's 
 
 import json
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -34,38 +34,20 @@ def options_of(run: Run) -> dict[str, str]:
     return options
 
 
-def published_names(run: Run) -> set[str]:
-    """The options that the run took from its task, which run.json's `settings` sentence lists as name=value."""
-    return set(re.findall(r"(?:\(|, )(\w+)=", run.info.settings))
-
-
-def situation(run: Run) -> Hashable:
-    """What published settings depend on, besides the recipe."""
-    return run.task, run.config.online_steps > 0
-
-
 def differs(values: Values, groups: Iterable[list[Run]]) -> bool:
     return any(len({values[run] for run in group}) > 1 for group in groups)
 
 
-def choices(values: Values, published: set[Run]) -> Values:
-    """Of one option's values, those that name a method. The `published` runs took theirs from the task."""
-    others = [run for run in values if run not in published]
-    peers = grouped(values, situation)
-    if not differs(values, [*peers.values(), *grouped(others, lambda run: run.task).values()]):
+def choices(name: str, values: Values) -> Values:
+    """Of one option's values, those that name a method."""
+    chosen = {run: x for run, x in values.items() if name in run.info.replaced}
+    if not differs(values, [runs for runs in grouped(values, lambda run: run.task).values() if chosen.keys() & runs]):
         return {}
-    if not published:
+    if len(chosen) == len(values):
         return values
-
-    # Beside a published value, any other was typed. On a task with none, the one value not typed is the default.
-    own = {situation(run): values[run] for run in published}
-    typed = {values[run] for run in others if situation(run) in own}
-    untyped = {key: {values[run] for run in runs} - typed for key, runs in peers.items() if key not in own}
-    defaults = {value for found in untyped.values() if len(found) == 1 for value in found}
-    own |= {key: min(found & defaults) for key, found in untyped.items() if len(found & defaults) == 1}
     # Typing out a task's own value changes nothing, unless that value is a point of a grid over the tasks.
-    grid = {values[run] for run in others if values[run] != own.get(situation(run))} & typed
-    return {run: values[run] for run in others if values[run] != own.get(situation(run)) or values[run] in grid}
+    grid = {x for run, x in chosen.items() if x != spelled(run.info.replaced[name])}
+    return {run: x for run, x in chosen.items() if x in grid}
 
 
 def name_methods(runs: list[Run], by: Iterable[str] = (), ignore: Iterable[str] = ()) -> None:
@@ -90,19 +72,11 @@ def name_methods(runs: list[Run], by: Iterable[str] = (), ignore: Iterable[str] 
     for family in grouped(runs, lambda run: run.info.script).values():
         if differs(recipes := values_of("recipe", family), grouped(family, lambda run: run.task).values()):
             label("recipe", recipes)
-    listed = {run: published_names(run) for run in runs}
     for family in grouped(runs, lambda run: (run.info.script, labels[run].get("recipe"))).values():
         for name in names_in(family):
-            values = values_of(name, family)
-            known = {(run.task, values[run]) for run in family if name in listed[run]}
-            published = {  # A restored run lists nothing, but inherits its source's settings.
-                run
-                for run in family
-                if name in listed[run] or (run.config.restore_path and (run.task, values[run]) in known)
-            }
-            label(name, {run: x for run, x in choices(values, published).items() if x != UNSET.get(name)})
+            label(name, {run: x for run, x in choices(name, values_of(name, family)).items() if x != UNSET.get(name)})
 
-    # Whatever was inferred above, runs with different options are never averaged.
+    # Runs with different options are never averaged, even if both took them from the task (in other releases, say).
     for peers in grouped(runs, lambda run: (run.info.script, run.task, *labels[run].items())).values():
         for name in names_in(peers):
             if differs(values := values_of(name, peers), [peers]):
