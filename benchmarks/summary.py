@@ -1,8 +1,11 @@
 """Turns the stored measurements into a Markdown table and a chart."""
 
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
+
+from rows import ROWS
 
 Record = dict[str, Any]  # a line of measurements.jsonl
 
@@ -39,7 +42,8 @@ class Cell(NamedTuple):
 def collect(records: list[Record]) -> dict[tuple[str, str], list[Cell]]:
     """The cells of each (section, title). Measuring a cell again replaces its earlier results."""
     rows: dict[tuple[str, str], dict[tuple[str, str], Cell]] = {}
-    for record in sorted(records, key=lambda record: list(SECTIONS).index(record["section"])):
+    places = {place: i for i, place in enumerate(product(SECTIONS, (row.name for row in ROWS)))}
+    for record in sorted(records, key=lambda record: places.get((record["section"], record["row"]), len(places))):
         cells = rows.setdefault((record["section"], record["title"]), {})
         key = record["contestant"], record["precision"]
         if key not in cells or cells[key].last["began"] != record["began"]:
