@@ -12,7 +12,7 @@ import json, sys
 import jax, rebrac
 
 def spy(config, learners, data):
-    loop = rebrac.train_offline.lower(config, learners, data, 1).compile().as_text()
+    loop = rebrac.hot(rebrac.train_offline).lower(config, learners, data, 1).compile().as_text()
     print(json.dumps(dict(
         seeds={shard.device.id: shard.data.tolist() for shard in learners.seed.addressable_shards},
         split=all(x.addressable_shards[0].data.shape[0] == 2 for x in jax.tree.leaves(learners)),

@@ -63,7 +63,7 @@ def test_an_offline_run_holds_no_buffer_and_an_online_step_copies_none():
     for sampling in ("uniform", "prioritized"):
         config = config.model_copy(update=dict(sampling=sampling))
         learners = iql.new_learners.eval_shape(config, data)._replace(ring=iql.new_rings.eval_shape(config, data.scale))
-        compiled = iql.online_step.lower(config, learners, data, np.zeros((1, 6), np.float32)).compile()
+        compiled = iql.hot(iql.online_step).lower(config, learners, data, np.zeros((1, 6), np.float32)).compile()
         assert compiled.memory_analysis().temp_size_in_bytes < 10**6
         assert not re.search(r"\d{7}[\d,]*\]\S* copy\(", compiled.as_text())
 

@@ -1,0 +1,54 @@
+"""What is done for speed leaves the results as they would be without it."""
+
+import gymnasium as gym
+import jax
+import numpy as np
+import pytest
+from support import TINY, rollouts, save
+from test_losses import START, Case, assert_close
+
+import cql
+import iql
+
+
+@pytest.mark.parametrize("options", [dict(cql_lagrange=True), dict(recipe="calql", cql_importance_sample=False)])
+def test_a_gradient_taken_in_slices_is_the_whole_batchs(options, monkeypatch):
+    options |= dict(cql_n_actions=100)  # 8 rows of 301 passes make 4 slices
+    sliced = Case("cql", **options)
+    program = jax.make_jaxpr(cql.update, static_argnums=0)
+    assert "length=4" in str(
+        program(sliced.config, sliced.state(), sliced.batch, jax.random.key(0), sliced.clock(START))
+    )
+    sliced = sliced.run()
+    monkeypatch.setattr(cql, "in_slices", lambda gradient, params, rows, passes: gradient(params, rows))
+    whole = Case("cql", **options).run()
+    for name, x in whole.metrics.items():
+        assert_close(sliced.metrics[name], x, name)
+    for ours, theirs in zip(jax.tree.leaves(sliced.new), jax.tree.leaves(whole.new), strict=True):
+        assert_close(ours, theirs)
+
+
+def play(config, width, concurrent=True):
+    task = iql.open_task(config)
+    data = iql.load_data(config, task, None)[0]
+    policy = iql.Policy(config, iql.new_learners(config, data).state, data.scale, 0)
+    with iql.Evaluator(config, task) as evaluator:
+        pool = [evaluator.make() for _ in range(width)]
+        pool[0].concurrent &= concurrent
+        return evaluator.play(policy, pool, 0, range(7), 0), pool[0].concurrent
+
+
+def test_episodes_do_not_depend_on_threads_or_on_which_simulator_plays_them():
+    config = iql.Config(**TINY, dataset=save(**rollouts("Hopper-v5", 2)), env_name="Hopper-v5", frame_stack=2)
+    threaded, used_threads = play(config, 3)
+    assert used_threads and len({episode["length"] for episode in threaded}) > 1
+    assert threaded == play(config, 3, concurrent=False)[0]
+    alone = play(config, 1)[0]
+    np.testing.assert_allclose([x["return"] for x in threaded], [x["return"] for x in alone], rtol=1e-3)
+
+
+def test_a_users_own_environment_is_never_stepped_in_threads():
+    class Mine(gym.make("Hopper-v5").unwrapped.__class__):
+        pass
+
+    assert not iql.Simulator(iql.Config(), iql.Task(None, None, Mine, None)).concurrent
