@@ -52,3 +52,17 @@ def test_a_users_own_environment_is_never_stepped_in_threads():
         pass
 
     assert not iql.Simulator(iql.Config(), iql.Task(None, None, Mine, None)).concurrent
+
+
+def test_the_cpu_encoder_equals_the_plain_one_that_accelerators_run(monkeypatch):
+    images = np.random.default_rng(0).integers(0, 256, (12, 9, 8, 2), np.uint8)  # three parts of four
+    encoder = iql.Encoder("impala_debug")
+    params = jax.jit(encoder.init)(jax.random.key(0), images)
+
+    def gradient():
+        return jax.jit(jax.value_and_grad(lambda params: (encoder.apply(params, images) ** 2).sum()))(params)
+
+    on_cpu = gradient()
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    for ours, plain in zip(jax.tree.leaves(on_cpu), jax.tree.leaves(gradient()), strict=True):
+        assert_close(ours, plain)
