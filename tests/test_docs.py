@@ -1,0 +1,50 @@
+"""The manual's examples run as they are written."""
+
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import ROOT, read_log, rollouts, save
+
+import iql
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", file.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_own_data_becomes_a_policy_that_steers_to_the_middle():
+    make, deploy = blocks("own-data.md", "python")
+    exec(make, {})
+    assert iql.main(shlex.split(blocks("own-data.md", "sh")[0])[2:]) == 0
+    exec(deploy, names := {})
+    left, right = names["policy"]([[100.0], [900.0]]).ravel()
+    assert 20 < left <= 50 and -50 <= right < -20
+
+
+def test_the_td3bc_fork_learns(monkeypatch):
+    marker, source = "\n# ==== SHARED", (ROOT / "rebrac.py").read_text(encoding="utf-8")
+    Path("td3bc.py").write_text(source.replace(marker, blocks("forking.md", "python")[0] + marker), encoding="utf-8")
+    data = save(**rollouts("Target-v0", 500))
+    options = f"dataset={data} env_name=Target-v0 hidden_dims=[32] lr=3e-3 max_steps=1500 save_dir=run"
+    monkeypatch.setattr(sys, "argv", ["td3bc.py", *options.split()])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path("td3bc.py", run_name="__main__")
+    assert "bc_loss" not in (row := read_log("run")[-1]) and np.isfinite(row["action_mse"])
+    assert read_log("run", "eval")[-1]["return"] > -0.4  # cloning the uniform data would get -1
