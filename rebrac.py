@@ -766,8 +766,9 @@ def in_slices(gradient: Callable, params: Any, rows: tuple, passes: int) -> tupl
 
     parts = jax.tree.map(lambda x: x.reshape(n, -1, *x.shape[1:]), rows)
     grads, (values, metrics) = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, params), parts)
+    extremes: dict[str, Callable] = {"_min": jnp.min, "_max": jnp.max}
     for name, x in metrics.items():
-        metrics[name] = x.ravel() if x.ndim > 1 else {"_min": jnp.min, "_max": jnp.max}.get(name[-4:], jnp.mean)(x)
+        metrics[name] = x.ravel() if x.ndim > 1 else extremes.get(name[-4:], jnp.mean)(x)
     return (values.mean(), metrics), grads
 
 
