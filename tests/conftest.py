@@ -23,3 +23,10 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for variable in ("MINARI_DATASETS_PATH", "D4RL_DATASET_DIR"):
         monkeypatch.setenv(variable, str(tmp_path / variable.lower()))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def free_compiled_code():
+    """Linux aborts a process that holds 65,530 memory maps, and each compiled kernel takes a few."""
+    yield
+    jax.clear_caches()
