@@ -1,7 +1,9 @@
 """What is done for speed leaves the results as they would be without it."""
 
+import flax.linen as nn
 import gymnasium as gym
 import jax
+import mujoco
 import numpy as np
 import pytest
 from support import TINY, rollouts, save
@@ -28,6 +30,21 @@ def test_a_gradient_taken_in_slices_is_the_whole_batchs(options, monkeypatch):
         assert_close(ours, theirs)
 
 
+@pytest.mark.parametrize(("width", "backend"), [(128, "cpu"), (40, "cpu"), (128, "gpu")])
+def test_layer_norm_and_its_gradient_are_flaxs(width, backend, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    rng = np.random.default_rng(0)
+    x, weights = rng.normal(1, 2, (2, 3, 5, width)).astype(np.float32)
+    params = {"params": dict(zip(["scale", "bias"], rng.normal(size=(2, width)).astype(np.float32), strict=True))}
+
+    def results(module):
+        y, pull = jax.vjp(module.apply, params, x)
+        return jax.tree.leaves((module.init(jax.random.key(0), x), y, pull(weights)))
+
+    for ours, theirs in zip(results(iql.LayerNorm()), results(nn.LayerNorm()), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
 def play(config, width, concurrent=True):
     task = iql.open_task(config)
     data = iql.load_data(config, task, None)[0]
@@ -40,7 +57,9 @@ def play(config, width, concurrent=True):
 
 def test_episodes_do_not_depend_on_threads_or_on_which_simulator_plays_them():
     config = iql.Config(**TINY, dataset=save(**rollouts("Hopper-v5", 2)), env_name="Hopper-v5", frame_stack=2)
+    physics = mujoco.mj_step
     threaded, used_threads = play(config, 3)
+    assert mujoco.mj_step is physics
     assert used_threads and len({episode["length"] for episode in threaded}) > 1
     assert threaded == play(config, 3, concurrent=False)[0]
     alone = play(config, 1)[0]
