@@ -1,5 +1,7 @@
 """What is done for speed leaves the results as they would be without it."""
 
+import threading
+
 import flax.linen as nn
 import gymnasium as gym
 import jax
@@ -52,17 +54,24 @@ def play(config, width, concurrent=True):
     with iql.Evaluator(config, task) as evaluator:
         pool = [evaluator.make() for _ in range(width)]
         pool[0].concurrent &= concurrent
-        return evaluator.play(policy, pool, 0, range(7), 0), pool[0].concurrent
+        return evaluator.play(policy, pool, 0, range(7), 0)
 
 
-def test_episodes_do_not_depend_on_threads_or_on_which_simulator_plays_them():
-    config = iql.Config(**TINY, dataset=save(**rollouts("Hopper-v5", 2)), env_name="Hopper-v5", frame_stack=2)
-    physics = mujoco.mj_step
-    threaded, used_threads = play(config, 3)
-    assert mujoco.mj_step is physics
-    assert used_threads and len({episode["length"] for episode in threaded}) > 1
-    assert threaded == play(config, 3, concurrent=False)[0]
-    alone = play(config, 1)[0]
+def test_episodes_do_not_depend_on_threads_or_on_which_simulator_plays_them(monkeypatch):
+    options = dict(env_name="Humanoid-v5", frame_stack=2, normalize_state=False)  # wild actions, so lengths differ
+    config = iql.Config(**TINY, dataset=save(**rollouts("Humanoid-v5", 2)), **options)
+    physics, threads = mujoco.mj_step, set()
+
+    def step(*args, **kwargs):
+        threads.add(threading.get_ident())
+        physics(*args, **kwargs)
+
+    monkeypatch.setattr(mujoco, "mj_step", step)
+    monkeypatch.setattr(iql.psutil, "cpu_count", lambda: 2)
+    threaded = play(config, 3)
+    assert mujoco.mj_step is step and len(threads) > 1 and len({episode["length"] for episode in threaded}) > 1
+    assert threaded == play(config, 3, concurrent=False)
+    alone = play(config, 1)
     np.testing.assert_allclose([x["return"] for x in threaded], [x["return"] for x in alone], rtol=1e-3)
 
 
