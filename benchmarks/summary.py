@@ -143,6 +143,7 @@ def draw(records: list[Record], path: Path) -> None:
         axes.axvline(1, color="0.6", linewidth=1, zorder=0)
         axes.spines[["top", "right"]].set_visible(False)
     column[-1].set_xlabel(f"Times as fast as the fastest peer\n{records[-1]['machine']['hardware']}")
-    handles = [Patch(color=color, label=f"ours, {name}") for name, color in colors.items()]
+    used = {record["precision"] for record in records}
+    handles = [Patch(color=color, label=f"ours, {name}") for name, color in colors.items() if name in used]
     chart.legend(handles=handles, loc="outside upper right", ncols=2, frameon=False)
     chart.savefig(path, dpi=150)
