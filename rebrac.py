@@ -1459,7 +1459,8 @@ class Simulator:
         self.rewards: list[float] = []
         self.info: Row = {}
         # MuJoCo releases the GIL, and these keep no state outside themselves. Teleports draw from NumPy's generator.
-        known = re.match(r"gymnasium\.envs\.mujoco|d4rl_gymnasium|ogbench", type(env.unwrapped).__module__)
+        maker = str(getattr(env.unwrapped.spec, "entry_point", ""))
+        known = re.match(r"(gymnasium\.envs\.mujoco|d4rl_gymnasium|ogbench)\.", maker)
         self.concurrent = bool(known) and not config.legacy_simulator and "teleport" not in (config.env_name or "")
 
     def reset(self, *entropy: int) -> np.ndarray:
@@ -1886,8 +1887,9 @@ def load_file(config: Config) -> Recording:
     return Recording(steps | {"ends": ends}, hash_file(path))
 
 
-OTHER_MARKS = {"done", "dones", "timeout", "time_outs", "truncated", "truncateds", "truncation"}
-OTHER_MARKS |= {"episode_terminals", "episode_starts", "is_first", "is_last"}
+END_MARKS = {"done", "dones", "timeout", "time_outs", "truncated", "truncateds", "truncation", "is_last"}
+END_MARKS |= {"episode_terminals"}
+START_MARKS = {"episode_starts", "is_first"}
 
 
 def read_file(
@@ -1920,8 +1922,8 @@ def read_file(
             raise InputError(
                 f"{path} is ambiguous: dones may be true ends or time limits. Save terminals and timeouts."
             )
-        if own and "timeouts" not in names and (marks := keys & OTHER_MARKS):
-            names["timeouts"] = min(marks)  # read only to see whether it marks ends that terminals does not
+        marks = sorted(keys & (END_MARKS | START_MARKS)) if own and "timeouts" not in names else []
+        names |= {mark: mark for mark in marks}  # read only to see whether they mark ends that terminals does not
         for key in required:
             if key not in names:
                 raise InputError(f"{path} has no {key}. Its keys are {', '.join(sorted(keys)) or 'none'}.")
@@ -1941,8 +1943,10 @@ def read_file(
                 with np.errstate(over="ignore"):  # reported below, with the row
                     out[rows] = column.read(out[rows].shape) if npz else column[rows]
     arrays = checked(arrays, str(path))
-    if names.get("timeouts") in OTHER_MARKS and (arrays.pop("timeouts") & ~arrays["terminals"]).any():
-        raise InputError(f"{path} marks episodes with {names['timeouts']}. Save each one's last row in timeouts.")
+    for mark in marks:
+        flags = arrays.pop(mark).any(axis=1)
+        if ((flags[1:] if mark in START_MARKS else flags[:-1]) & ~arrays["terminals"][:-1]).any():
+            raise InputError(f"{path} marks episodes with {mark}. Save each one's last row in timeouts.")
     actions = arrays["actions"]
     if labels and columns["actions"].dtype.kind != "f" and actions.shape[1] == 1 and np.isin(actions, range(32)).all():
         raise InputError(f"{path}: actions look discrete, which is not supported. If they are amounts, save as floats.")

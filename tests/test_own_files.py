@@ -104,6 +104,15 @@ def spoiled(key, row, value):
     return arrays
 
 
+def test_other_marks_that_agree_with_terminals_are_harmless():
+    ends = np.arange(12) % 4 == 3
+    steps = without("timeouts") | {"terminals": ends}
+    marks = {"dones": ends, "is_first": np.roll(ends, 1), "is_last": ends, "truncated": np.zeros(12)}
+    np.savez("plain.npz", **steps)
+    np.savez("marked.npz", **steps, **marks)
+    np.testing.assert_equal(*(iql.load_file(iql.Config(dataset=name)).steps for name in ("plain.npz", "marked.npz")))
+
+
 BAD = {
     "has no rewards": without("rewards"),
     "ambiguous: dones": without("terminals", "timeouts") | {"dones": np.zeros(12)},
@@ -111,6 +120,8 @@ BAD = {
     "without masks": without("timeouts") | {"masks": np.ones(12)},
     "marks episodes with truncated": without("timeouts") | {"truncated": clean()["timeouts"]},
     "marks episodes with dones": without("timeouts") | {"dones": clean()["timeouts"] | clean()["terminals"]},
+    "with time_outs": without("timeouts") | {"dones": clean()["terminals"], "time_outs": clean()["timeouts"]},
+    "with is_first": without("timeouts") | {"is_first": np.roll(clean()["timeouts"] | clean()["terminals"], 1)},
     r"rewards has the shape \(11,\), but actions has 12": clean() | {"rewards": np.zeros(11)},
     "one number per step": clean() | {"rewards": np.zeros((12, 2))},
     "differ in shape": clean() | {"next_observations": np.zeros((12, 4))},

@@ -168,6 +168,13 @@ def test_own_files_are_tasks():
     assert grouping() == {"iql": {HOPPER, "Hopper-v5 (a/x.npz)", "Hopper-v5 (b/x.npz)", "Hopper-v5 (y.npz)"}}
 
 
+def test_recordings_in_an_ogbench_environment_are_own_files():
+    env = "ogbench:cube-single-singletask-v0"
+    for name in "ab":
+        fake(env, dataset=f"{name}.npz", info=dict(dataset={"sha256": name}))
+    assert grouping() == {"iql": {f"{env} (a.npz)", f"{env} (b.npz)"}}
+
+
 # ---- Scores ----------------------------------------------------------------------------------------------------------
 
 

@@ -12,6 +12,7 @@ from support import TINY, rollouts, save
 from test_losses import START, Case, assert_close
 
 import cql
+import d4rl_gymnasium
 import iql
 
 
@@ -79,7 +80,12 @@ def test_a_users_own_environment_is_never_stepped_in_threads():
     class Mine(gym.make("Hopper-v5").unwrapped.__class__):
         pass
 
-    assert not iql.Simulator(iql.Config(), iql.Task(None, None, Mine, None)).concurrent
+    def concurrent(make_env):
+        return iql.Simulator(iql.Config(), iql.Task(None, None, make_env, None)).concurrent
+
+    gym.register("Wrapped-v0", lambda: gym.Wrapper(gym.make("Ant-v5")))
+    assert not concurrent(Mine) and not concurrent(lambda: gym.make("Wrapped-v0"))
+    assert concurrent(lambda: gym.make("Ant-v5")) and concurrent(lambda: d4rl_gymnasium.make("door-human-v1"))
 
 
 def test_the_cpu_encoder_equals_the_plain_one_that_accelerators_run(monkeypatch):
