@@ -132,6 +132,12 @@ def test_ogbench_data_equals_the_packages_own_and_evaluation_repeats(name):
     assert read_log(rare, "eval")[-1] == read_log(often, "eval")[-1] and read_log(rare, "eval")[-1]["score"] == 0
 
 
+def test_opening_a_robot_arm_task_warns_of_nothing(recwarn):
+    pytest.importorskip("ogbench")
+    iql.open_task(iql.Config(env_name=CUBE))
+    assert not [str(x.message) for x in recwarn if issubclass(x.category, UserWarning)]
+
+
 def test_a_failed_ogbench_download_leaves_nothing_and_a_retry_works(server, monkeypatch):
     ogbench = pytest.importorskip("ogbench")
     monkeypatch.setattr(ogbench.utils, "DATASET_URL", server.url)

@@ -10,6 +10,7 @@ import json
 import os
 import re
 import sys
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from pathlib import Path
@@ -61,6 +62,7 @@ def cube_env(env_id: str) -> Any:
     """One for each worker process."""
     import gymnasium
 
+    warnings.filterwarnings("ignore", ".*(precision lowered|X11: The DISPLAY)")  # harmless, but they read as errors
     return gymnasium.make(f"ogbench:{env_id}", mode="data_collection", terminate_at_goal=False, max_episode_steps=-1)
 
 
