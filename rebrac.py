@@ -1811,12 +1811,12 @@ def open_ogbench(config: Config, name: str) -> Task:
             url = f"{ogbench.utils.DATASET_URL}/{stem}"
             with blame(f"The download failed. Put {url}.npz at {files[0]} and {url}-val.npz at {files[1]}."):
                 folder.mkdir(parents=True, exist_ok=True)
-                with tempfile.TemporaryDirectory(dir=folder) as scratch:  # ogbench would keep half a file
-                    ogbench.download_datasets([stem], scratch)
-                    for file in files:
-                        zipfile.ZipFile(Path(scratch, file.name)).close()
-                        if not file.exists():
-                            Path(scratch, file.name).replace(file)
+                with filelock.FileLock(f"{path}.lock"), tempfile.TemporaryDirectory(dir=folder) as scratch:
+                    if missing := [file for file in files if not file.exists()]:  # unless another job just got them
+                        ogbench.download_datasets([stem], scratch)
+                    for file in missing:
+                        zipfile.ZipFile(Path(scratch, file.name)).close()  # ogbench keeps half a file as if whole
+                        Path(scratch, file.name).replace(file)
         validation = read(files[1]) if files[1].exists() and not config.validation_fraction else None
         if validation and config.encoder:  # All of it would add a tenth to the memory, for one batch per log row.
             n = np.flatnonzero(validation["ends"])[:10][-1] + 1

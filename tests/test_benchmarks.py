@@ -4,7 +4,9 @@ import http.server
 import io
 import json
 import threading
+import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gymnasium as gym
@@ -37,6 +39,8 @@ def server():
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
+            self.server.requests.append(self.path.lstrip("/"))
+            time.sleep(self.server.delay)
             content, length = self.server.files.get(self.path.lstrip("/"), (b"", None))
             self.send_response(404 if length is None else 200)
             self.send_header("Content-Length", length or 0)
@@ -45,6 +49,7 @@ def server():
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.url = {}, f"http://127.0.0.1:{server.server_port}"
+        server.requests, server.delay = [], 0
         threading.Thread(target=server.serve_forever).start()
         yield server
         server.shutdown()
@@ -146,13 +151,24 @@ def test_a_failed_ogbench_download_leaves_nothing_and_a_retry_works(server, monk
     for server.files in ({}, half, dict.fromkeys(files, (b"<html>", 6))):
         with pytest.raises(iql.InputError, match=f"Put {server.url}/pointmaze-medium-navigate-v0.npz at cache/"):
             load(env_name=MAZE, data_dir="cache")
-        assert not list(Path("cache").iterdir())
+        assert {file.suffix for file in Path("cache").iterdir()} <= {".lock"}
     server.files = {name: (content, len(content)) for name, content in files.items()}
     assert load(env_name=MAZE, data_dir="cache")[2]["transitions"] == 10
 
     Path("cache/pointmaze-medium-navigate-v0.npz").write_bytes(b"<html>")
     with pytest.raises(iql.InputError, match="cache/pointmaze-medium-navigate-v0.npz is empty, cut short or damaged"):
         load(env_name=MAZE, data_dir="cache")
+
+
+def test_simultaneous_jobs_share_one_ogbench_download(server, monkeypatch):
+    ogbench = pytest.importorskip("ogbench")
+    monkeypatch.setattr(ogbench.utils, "DATASET_URL", server.url)
+    server.files = {name: (content, len(content)) for name, content in ogbench_files(MAZE).items()}
+    server.delay = 0.3
+    task = iql.open_task(iql.Config(env_name=MAZE, data_dir="cache"))
+    with ThreadPoolExecutor(3) as jobs:
+        assert len(set(jobs.map(lambda _: task.load().sha256, range(3)))) == 1
+    assert sorted(server.requests) == sorted(server.files)
 
 
 @pytest.mark.parametrize(
