@@ -16,7 +16,7 @@ __all__ = ["TASKS", "DatasetError", "Task", "dataset_path", "episode_ends", "loa
 
 
 def make(name: str, legacy: bool = False, **kwargs: Any) -> gymnasium.Env:
-    """The task's environment, with its time limit. `legacy` runs the original `d4rl` and `gym` packages instead."""
+    """The task's environment, with its time limit. `legacy` runs the original `d4rl` and `gym`, in $D4RL_PYTHON."""
     task = find_task(name)
     if legacy:
         return gymnasium.wrappers.TimeLimit(LegacyEnv(name, **kwargs), task.horizon)

@@ -1,28 +1,52 @@
-"""The original `d4rl` and `gym` packages behind Gymnasium's interface."""
+"""The original `d4rl` and `gym` packages behind Gymnasium's interface. They need an older Python, so another process
+runs them."""
 
-import collections.abc
-import contextlib
-import io
-import warnings
-from collections.abc import Iterator
+import json
+import os
+import subprocess
+import weakref
+from functools import cache
+from itertools import count
+from pathlib import Path
 from typing import Any
 
 import gymnasium
 import numpy as np
 
 INSTALL = (
-    "The legacy simulator needs the `legacy` extra (pip install -e '.[legacy]'), MuJoCo 2.1.0 and mjrl. "
-    "docs/d4rl.md lists the steps."
+    "The legacy simulator runs in an older Python: set D4RL_PYTHON to an interpreter that has d4rl, gym and "
+    "MuJoCo 2.1.0. docs/d4rl.md lists the steps."
 )
 
 
-@contextlib.contextmanager
-def _quiet() -> Iterator[io.StringIO]:
-    """D4RL reports each missing optional suite on import, and antmaze prints its goal on every reset."""
-    output = io.StringIO()
-    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield output
+class Worker:
+    """One process holds every environment, since each would take seconds and hundreds of megabytes to start."""
+
+    def __init__(self, python: str) -> None:
+        self.python, self.numbers = python, count()
+        self.process: Any = subprocess.Popen(
+            [python, Path(__file__).with_name("legacy_worker.py")],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,  # Ctrl-C is for this process, which may still step while it saves.
+        )
+        weakref.finalize(self, self.process.communicate)  # The worker ends when its input does.
+
+    def call(self, number: int, method: str, *arguments: Any) -> Any:
+        print(json.dumps([number, method, arguments]), file=self.process.stdin, flush=True)
+        line = self.process.stdout.readline()
+        if not line:
+            raise RuntimeError(f"{self.python} ended with status {self.process.wait()}.")
+        reply = json.loads(line)
+        if "error" in reply:
+            raise RuntimeError(reply["error"])
+        return reply["result"]
+
+
+@cache
+def worker_for(python: str) -> Worker:
+    return Worker(os.path.expanduser(python))
 
 
 class LegacyEnv(gymnasium.Env):
@@ -31,39 +55,38 @@ class LegacyEnv(gymnasium.Env):
     metadata = {"render_modes": ["rgb_array"]}
 
     def __init__(self, name: str, render_mode: str | None = None) -> None:
-        vars(collections).setdefault("Mapping", collections.abc.Mapping)  # kitchen needs it; gone since Python 3.10
-        with _quiet() as output:
-            try:
-                import d4rl  # noqa: F401  (registers the names)
-                import gym
-
-                self.env = gym.make(name).unwrapped
-            except Exception as error:  # mujoco_py raises a bare Exception when its binaries are missing
-                raise ImportError(f"{INSTALL}\nLoading {name} failed: {error}\n{output.getvalue()}".strip()) from error
-        # D4RL's action-scaling wrappers hide the simulator, and one of them drops the seed.
-        self.core = getattr(self.env, "wrapped_env", self.env)
+        python = os.environ.get("D4RL_PYTHON")
+        if not python:
+            raise ImportError(INSTALL)
+        try:
+            self.worker = worker_for(python)
+            self.number = next(self.worker.numbers)
+            observation_shape, action_shape = self.worker.call(self.number, "make", name)
+        except (OSError, RuntimeError) as error:
+            raise ImportError(f"{INSTALL}\nLoading {name} in {python} failed: {error}") from error
         self.render_mode = render_mode
-        self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, self.env.observation_space.shape, np.float64)
-        self.action_space = gymnasium.spaces.Box(-1, 1, self.env.action_space.shape, np.float32)
+        self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, observation_shape, np.float64)
+        self.action_space = gymnasium.spaces.Box(-1, 1, action_shape, np.float32)
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
         simulator_seed, goal_seed = self.np_random.integers(2**31, size=2).tolist()
-        callers_state = np.random.get_state()
-        np.random.seed(goal_seed)  # antmaze draws its goal from NumPy's global generator
-        try:
-            with _quiet():
-                self.core.seed(simulator_seed)
-                return self.env.reset(), {}
-        finally:
-            np.random.set_state(callers_state)
+        return np.array(self.worker.call(self.number, "reset", simulator_seed, goal_seed)), {}
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
-        observation, reward, done, info = self.env.step(action)
-        return observation, float(reward), bool(done), False, info
+        action = np.asarray(action)
+        observation, reward, done, info = self.worker.call(self.number, "step", action.tolist(), action.dtype.name)
+        return np.array(observation), reward, done, False, info
 
     def render(self) -> Any:
-        return self.core.sim.render(480, 480)[::-1] if self.render_mode else None
+        if not self.render_mode:
+            return None
+        pixels, shape = self.worker.call(self.number, "render")
+        return np.frombuffer(bytes.fromhex(pixels), np.uint8).reshape(shape)
 
     def close(self) -> None:
-        self.env.close()
+        self.worker.call(self.number, "close")
+
+    def versions(self) -> dict[str, str]:
+        """Of the other interpreter's simulator packages."""
+        return self.worker.call(self.number, "versions")

@@ -10,7 +10,6 @@ import json
 import os
 import re
 import sys
-import warnings
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from pathlib import Path
@@ -21,6 +20,8 @@ from pydantic import BaseModel, Field, ValidationError
 from sweep import find_script, load
 from sweep_jobs import SweepError, nearest
 from tqdm import tqdm
+
+from offline_rl.simulators.making import make_env
 
 Arrays = dict[str, np.ndarray]
 
@@ -60,10 +61,7 @@ LENGTH = 1001  # rows an episode: the last only holds the final observation
 @cache
 def cube_env(env_id: str) -> Any:
     """One for each worker process."""
-    import gymnasium
-
-    warnings.filterwarnings("ignore", ".*(precision lowered|X11: The DISPLAY)")  # harmless, but they read as errors
-    return gymnasium.make(f"ogbench:{env_id}", mode="data_collection", terminate_at_goal=False, max_episode_steps=-1)
+    return make_env(f"ogbench:{env_id}", mode="data_collection", terminate_at_goal=False, max_episode_steps=-1)
 
 
 def oracle_episode(name: str, seed: int, index: int) -> Arrays:
