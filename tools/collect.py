@@ -7,8 +7,6 @@ docs/data.md gives the procedure and the layouts.
 """
 
 import json
-import os
-import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
@@ -16,14 +14,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel, Field, ValidationError
-from sweep import find_script, load
-from sweep_jobs import SweepError, nearest
+from pydantic import BaseModel, Field
+from scripts import find_script, load
 from tqdm import tqdm
 
-from offline_rl.simulators.making import make_env
-
-Arrays = dict[str, np.ndarray]
+from offline_rl.data.arrays import Arrays
+from offline_rl.errors import InputError, did_you_mean
+from offline_rl.options.cli import run_tool
+from offline_rl.options.housekeeping import Housekeeping
+from offline_rl.options.parsing import parse_into
+from offline_rl.simulators.making import make_env, prepare_rendering
+from offline_rl.simulators.simulator import RECORDING, Simulator
+from offline_rl.system import atomic_write
+from offline_rl.tasks import ogbench
+from offline_rl.tasks.opening import open_task
 
 
 class Options(BaseModel, use_attribute_docstrings=True, extra="forbid", allow_inf_nan=False):
@@ -91,15 +95,18 @@ def oracle_episode(name: str, seed: int, index: int) -> Arrays:
         observation = successor
         if oracle.done:
             oracle.reset(*env.unwrapped.set_new_target(p_stack=p_stack))
-    return columns(rows, "observations", "actions", "qpos", "qvel") | {"terminals": np.arange(LENGTH) == LENGTH - 1}
+    arrays = columns(rows, "observations", "actions", "qpos", "qvel")
+    arrays = {name: x.astype(np.float32) if x.dtype.kind == "f" else x for name, x in arrays.items()}  # as published
+    return arrays | {"terminals": np.arange(LENGTH) == LENGTH - 1}
 
 
 def rebuild(name: str, options: Options) -> None:
     n, folder = options.episodes or CUBES[DATASETS[name][1]][0], Path(options.out or "rebuilt").expanduser()
     parts = {folder / f"{name}.npz": range(n), folder / f"{name}-val.npz": range(n, n + max(n // 10, 1))}
+    ogbench.require_package()
     prepare(*parts)
-    if name.startswith("visual") and sys.platform == "linux" and not os.environ.get("DISPLAY"):
-        os.environ.setdefault("MUJOCO_GL", "egl")
+    if name.startswith("visual"):
+        prepare_rendering()
     files: dict[Path, Arrays] = {path: {} for path in parts}
     with ProcessPoolExecutor() as pool:
         for path, indices in parts.items():
@@ -120,38 +127,40 @@ def rebuild(name: str, options: Options) -> None:
 def record(run: Path, options: Options) -> None:
     path, n = Path(options.out or "recorded.npz").expanduser(), options.episodes or 100
     if path.suffix.lower() != ".npz":
-        raise SweepError(f"out={path} must end in .npz.")
+        raise InputError(f"out={path} must end in .npz.")
     info = (run if run.is_dir() else run.parent.parent) / "run.json"  # a kept checkpoint lies in checkpoints/
     if not options.script and not info.is_file():
-        raise SweepError(f"There is no {info} to name the script. Give script=.")
+        raise InputError(f"There is no {info} to name the script. Give script=.")
     script = load(find_script(options.script or json.loads(info.read_text())["script"]))
     try:
         policy = script.load_policy(run, options.policy_seed)
-        config = policy.config.model_copy(update=dict(eval_episodes=n, video_episodes=0))
-        task = script.open_task(config)
-    except script.InputError as error:
-        raise SweepError(str(error)) from None
-    if task.make_env is None:
-        raise SweepError(f"{run} was trained without a simulator, so there is nothing to record in.")
+    except script.InputError as error:  # A fork from release 0.1 has a class of its own.
+        raise InputError(str(error)) from None
+    config = Housekeeping.among(dict(policy.config) | dict(eval_episodes=n, video_episodes=0, online_steps=0))
+    task = open_task(config, images=policy.config.encoder is not None)
+    if task.blueprint is None:
+        raise InputError(f"{run} was trained without a simulator, so there is nothing to record in.")
     prepare(path)
 
-    rows, returns, simulator = [], [], script.Simulator(config, task)
+    rows, returns, simulator = [], [], Simulator(task.blueprint)
     box = simulator.box
-    with simulator.env:
+    with simulator:
         for episode in tqdm(range(n), unit="episode", mininterval=1):
             rng = np.random.default_rng([options.seed, episode])
-            observation, ended = simulator.reset(options.seed, 2, episode), False  # 0 and 1 are a run's own streams
+            observation, ended = simulator.reset(options.seed, RECORDING, episode), False
             policy.reset()
             while not ended:
                 action = policy(observation).reshape(box.shape)
                 if options.noise:
                     width = np.where(box.is_bounded(), box.high - box.low, 2)
                     action = (action + rng.normal(0, options.noise * width / 2)).clip(box.low, box.high)
-                successor, terminated, ended = simulator.step(action)
-                rows.append((observation, action, simulator.rewards[-1], successor, terminated, ended > terminated))
+                successor, reward, terminated, ended = simulator.step(action)
+                rows.append((observation, action, reward, successor, terminated, ended and not terminated))
                 observation = successor
             returns.append(sum(simulator.rewards))
     save(path, columns(rows, "observations", "actions", "rewards", "next_observations", "terminals", "timeouts"))
+    if simulator.keys:
+        print(f"Train on it with observation_keys=[{','.join(simulator.keys)}]")
     print(f"Return in {config.env_name}: {np.mean(returns):.1f} ± {np.std(returns):.1f} over {n} episodes.")
 
 
@@ -159,56 +168,38 @@ def record(run: Path, options: Options) -> None:
 
 
 def columns(rows: list[tuple], *names: str) -> Arrays:
-    arrays = zip(names, map(np.array, zip(*rows, strict=True)), strict=True)
-    return {name: x.astype(np.float32) if x.dtype.kind == "f" else x for name, x in arrays}
+    return {name: np.array([row[i] for row in rows]) for i, name in enumerate(names)}
 
 
 def prepare(*paths: Path) -> None:
     for path in paths:
         if path.exists():
-            raise SweepError(f"{path} exists. Choose another place with out=.")
+            raise InputError(f"{path} exists. Choose another place with out=.")
         path.parent.mkdir(parents=True, exist_ok=True)
 
 
 def save(path: Path, arrays: Any) -> None:
-    with (unfinished := path.with_name(f".{path.name}.partial")).open("wb") as file:
+    with atomic_write(path) as file:
         np.savez_compressed(file, **arrays)
-    unfinished.replace(path)
     print(f"Wrote {len(arrays['actions']):,} rows to {path}")
 
 
 def collect(arguments: list[str]) -> None:
-    given = dict(x.split("=", 1) for x in arguments[1:] if "=" in x)
-    if len(given) != len(arguments) - 1:
-        raise SweepError("Give one dataset's name or one run, then options as name=value. --help lists them.")
-    try:
-        options = Options.model_validate(given)
-    except ValidationError as error:
-        name, message = str(error.errors()[0]["loc"][0]), error.errors()[0]["msg"]
-        hint = "" if name in Options.model_fields else nearest(name, Options.model_fields)
-        raise SweepError(f"{name}={given[name]}: {message}.{hint}") from None
-    name, run = re.sub(r"-singletask(-task\d)?", "", arguments[0]), Path(arguments[0]).expanduser()
-    if name not in DATASETS and not run.exists():
-        raise SweepError(
-            f"{arguments[0]} is neither a run nor one of OGBench's cube datasets.{nearest(name, DATASETS)}"
-        )
-    if name in DATASETS and (unused := given.keys() & {"noise", "policy_seed", "script"}):
-        raise SweepError(f"{min(unused)} is only for recording a run.")
-    rebuild(name, options) if name in DATASETS else record(run, options)
+    source, *words = arguments
+    options = parse_into(words, Options)
+    name, run = ogbench.dataset_name(source), Path(source).expanduser()
+    if name in DATASETS:
+        if unused := options.model_fields_set & {"noise", "policy_seed", "script"}:
+            raise InputError(f"{min(unused)} is only for recording a run.")
+        rebuild(name, options)
+    elif run.exists():
+        record(run, options)
+    else:
+        raise InputError(f"{source} is neither a run nor one of OGBench's cube datasets.{did_you_mean(name, DATASETS)}")
 
 
 def main(arguments: list[str]) -> int:
-    if not arguments or {"-h", "--help"} & {*arguments}:
-        print(__doc__, *(f"  {name}\n      {x.description}" for name, x in Options.model_fields.items()), sep="\n")
-        return 0
-    try:
-        collect(arguments)
-    except (SweepError, OSError, ImportError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
-    return 0
+    return run_tool(arguments or ["--help"], collect, __doc__, Options)
 
 
 if __name__ == "__main__":

@@ -6,64 +6,52 @@
 docs/reports.md says how runs are grouped and scored.
 """
 
-import difflib
 import hashlib
 import os
 import re
 import sys
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
 import jinja2
-import pandas as pd
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import BaseModel, Field
 from reporting import figures, scores, tables
 from reporting.methods import name_methods
-from reporting.runs import InputError, read_runs
+from reporting.runs import read_runs
 
-Listed = BeforeValidator(lambda text: [*dict.fromkeys(re.findall(r"[^\s,()\[\]]+", text))])
+from offline_rl.errors import InputError, did_you_mean
+from offline_rl.options.cli import run_tool
+from offline_rl.options.parsing import parse_into
+
 MANIFEST = ".report.sha256"
 
 
-class Options(BaseModel, use_attribute_docstrings=True):
+class Options(BaseModel, use_attribute_docstrings=True, extra="forbid"):
     out: str = Field("report", min_length=1)
     """The folder to write to. Only files that an earlier report wrote there, and nobody edited, are replaced."""
-    metrics: Annotated[list[str], Listed] = ["q_mean"]
+    metrics: list[str] = ["q_mean"]
     """Columns of train.csv or eval.csv to draw besides the score, or all."""
-    formats: Annotated[list[Literal["png", "pdf"]], Listed] = ["png"]
+    formats: list[Literal["png", "pdf"]] = ["png"]
     """Of the figures' files: png, pdf or both."""
-    by: Annotated[list[str], Listed] = []
+    by: list[str] = []
     """Options that always set methods apart, such as run_group. With save_dir, each run is its own."""
-    ignore: Annotated[list[str], Listed] = []
+    ignore: list[str] = []
     """Options that never do: runs that differ only in these are averaged."""
     title: str = "Results"
     """The page's heading."""
 
 
 def require_known(names: Iterable[str], known: Collection[str], what: str) -> None:
-    if unknown := [name for name in names if name not in known]:
-        hint = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(unknown[0], known, n=1))
-        raise InputError(f"There is no {what} {unknown[0]}.{hint}")
+    for name in names:
+        if name not in known:
+            raise InputError(f"There is no {what} {name}.{did_you_mean(name, known)}")
 
 
-def parse(arguments: list[str]) -> tuple[list[Path], Options]:
-    paths, given = [], {}
-    for argument in arguments:
-        name, equals, text = argument.partition("=")
-        if equals and (name in Options.model_fields or (name.isidentifier() and not os.path.exists(argument))):
-            given[name] = text
-        else:
-            paths.append(Path(os.path.expanduser(argument)))
-    require_known(given, Options.model_fields, "option")
-    if not paths:
-        raise InputError("Give run directories, or folders that hold them. --help lists the options.")
-    try:
-        return paths, Options.model_validate(given)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        name = str(problem["loc"][0])
-        raise InputError(f"{name}={given[name]}: {problem['msg']}.") from None
+def is_option(argument: str) -> bool:
+    """A run's directory may have = in its name too."""
+    name, equals, _ = argument.partition("=")
+    return bool(equals) and (name in Options.model_fields or (name.isidentifier() and not os.path.exists(argument)))
 
 
 def build(paths: list[Path], options: Options) -> tuple[dict[str, bytes], str]:
@@ -98,11 +86,13 @@ def build(paths: list[Path], options: Options) -> tuple[dict[str, bytes], str]:
         title=options.title, overview=overview, flags=flagged, aggregates=aggregates, scores=finals, curves=curves,
         undrawn=[name for name in logged if name not in curves], details=[settings, listing],
     )  # fmt: skip
-    exported = [flagged] * bool(flags) + [table for table, _ in aggregates] + finals + [listing]
+    exported = [*([flagged] if flags else []), *(table for table, _ in aggregates), *finals, listing]
     sections = [f"# {tables.markdown_text(options.title)}", overview, *map(tables.markdown, [*exported, settings])]
-    rows = [(x.method, x.run.task, x.seed, x.metric, x.value, x.run.name, " ".join(x.notes)) for x in results]
-    frame = pd.DataFrame(rows, columns=["method", "task", "seed", "metric", "value", "run", "notes"])
-    texts = {"report.html": page, "report.md": "\n\n".join(sections) + "\n", "scores.csv": frame.to_csv(index=False)}
+    texts = {
+        "report.html": page,
+        "report.md": "\n\n".join(sections) + "\n",
+        "scores.csv": tables.scores_csv(results, trials),
+    }
     texts |= {f"{table.name}.tex": tables.latex(table) for table in exported}
 
     files = {name: text.encode(errors="replace") for name, text in texts.items()}
@@ -133,24 +123,21 @@ def write(folder: Path, files: dict[str, bytes]) -> None:
     manifest.write_text("\n".join(new) + "\n", "utf-8")
 
 
+def report(arguments: list[str]) -> None:
+    options = parse_into([word for word in arguments if is_option(word)], Options)
+    paths = [Path(os.path.expanduser(word)) for word in arguments if not is_option(word)]
+    if not paths:
+        raise InputError("Give run directories, or folders that hold them. --help lists the options.")
+    files, summary = build(paths, options)
+    folder = Path(os.path.expanduser(options.out))
+    write(folder, files)
+    print(f"{summary}\nWrote {folder / 'report.html'}, with tables and figures beside it.")
+
+
 def main(arguments: list[str]) -> int:
-    if {"-h", "--help"} & {*arguments}:
-        print(__doc__, "Options, with their defaults. Lists are written a,b or [a,b].", sep="\n")
-        for name, field in Options.model_fields.items():
-            default = ",".join(field.default) if isinstance(field.default, list) else field.default
-            print(f"  {name}={default}\n      {field.description}")
-        return 0
-    try:
-        paths, options = parse(arguments)
-        files, summary = build(paths, options)
-        write(folder := Path(os.path.expanduser(options.out)), files)
-    except (InputError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
-    sys.stdout.write(f"{summary}\nWrote {folder / 'report.html'}, with tables and figures beside it.\n")
-    return 0
+    return run_tool(
+        arguments, report, f"{__doc__}\nOptions, with their defaults. Lists are written a,b or [a,b].", Options
+    )
 
 
 if __name__ == "__main__":

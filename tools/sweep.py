@@ -14,200 +14,40 @@ arguments:
 """
 
 import argparse
-import hashlib
-import importlib.util
 import itertools
-import json
-import os
 import re
 import shlex
 import signal
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import nullcontext, suppress
-from functools import cache
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
 
-from sweep_jobs import Job, SweepError, follow, in_queue, locked, nearest, read_json, run_here, sbatch_options, submit
+import filelock
+from sweeping.jobs import Job, read_json
+from sweeping.local import run_here
+from sweeping.planning import plan, read_arguments, refuse_all, sha256
+from sweeping.slurm import follow, in_queue, sbatch_options, submit
+from sweeping.task_sets import TASK_SETS
 
-Grid = dict[str, list[str]]
-
-# ---- Task sets -------------------------------------------------------------------------------------------------------
-
-
-def names(pattern: str, *parts: str) -> list[str]:
-    return [pattern.format(*words) for words in itertools.product(*map(str.split, parts))]
-
-
-D4RL = {
-    "d4rl-locomotion": names("{}-{}-v2", "halfcheetah hopper walker2d", "medium medium-replay medium-expert"),
-    "d4rl-antmaze": names("antmaze-{}-v2", "umaze umaze-diverse medium-play medium-diverse large-play large-diverse"),
-    "d4rl-adroit": names("{}-{}-v1", "pen door hammer relocate", "human cloned expert"),
-    "d4rl-maze2d": names("maze2d-{}-v1", "umaze medium large"),
-    "d4rl-kitchen": names("kitchen-{}-v0", "complete partial mixed"),
-}
-OGBENCH = {  # the FQL paper's datasets, each with its default task
-    "antmaze-large-navigate": 1, "antmaze-giant-navigate": 1, "humanoidmaze-medium-navigate": 1,
-    "humanoidmaze-large-navigate": 1, "antsoccer-arena-navigate": 4, "cube-single-play": 2, "cube-double-play": 2,
-    "scene-play": 2, "puzzle-3x3-play": 4, "puzzle-4x4-play": 4,
-}  # fmt: skip
-TASK_SETS = D4RL | {
-    "d4rl": [task for tasks in D4RL.values() for task in tasks],
-    "ogbench-default": [f"{data}-singletask-task{task}-v0" for data, task in OGBENCH.items()],
-    "ogbench": names("{}-singletask-task{}-v0", " ".join(OGBENCH), "1 2 3 4 5"),
-    "ogbench-visual": [f"visual-{data}-singletask-task1-v0" for data in OGBENCH if data.endswith("-play")],
-}
-
-# ---- From arguments to jobs ------------------------------------------------------------------------------------------
+from offline_rl.errors import InputError, did_you_mean
+from offline_rl.options.housekeeping import REPORTING
+from offline_rl.system import environment
 
 
-def read_arguments(arguments: list[str]) -> tuple[list[Path], Grid, dict[str, str], Path]:
-    """The scripts, their options, sbatch's options and the sweep's folder. A value is never split."""
-    scripts: dict[str, Path] = {}
-    grid: Grid = {}
-    for argument in arguments:
-        if option := re.fullmatch(r"((?:[^=/]+:)?[\w.-]+)=(.*)", argument, re.DOTALL):
-            grid.setdefault(option[1], []).append(option[2])
-        elif scripts.setdefault((script := find_script(argument)).stem, script) != script:
-            raise SweepError(f"Two scripts are called {script.name}, and runs are told apart by that name. Rename one.")
-    if not scripts:
-        raise SweepError("Name at least one script, such as iql.py.")
-    for name, values in grid.items():
-        scope, _, bare = name.rpartition(":")
-        if scope and scope not in scripts:
-            raise SweepError(f"{name}: {scope} is not a script of this sweep.{nearest(scope, scripts)}")
-        if (bare == "save_dir" or bare.startswith("slurm.")) and (scope or len(values) > 1 or not values[0]):
-            raise SweepError(f"{bare} takes one value for the whole sweep.")
-    slurm = {name.removeprefix("slurm."): grid.pop(name)[0] for name in list(grid) if name.startswith("slurm.")}
-    return list(scripts.values()), grid, slurm, absolute(grid.pop("save_dir", ["runs/sweep"])[0])
-
-
-def absolute(path: str) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(path)))
-
-
-def find_script(name: str) -> Path:
-    path, root = Path(os.path.expanduser(name.removesuffix(".py") + ".py")), Path(__file__).resolve().parent.parent
-    for candidate in (path, root / path):
-        if candidate.is_file():
-            return absolute(str(candidate))
-    known = [*map(str, path.parent.glob("*.py")), *(file.name for file in root.glob("*.py"))]
-    raise SweepError(f"{name} is neither a script nor name=value.{nearest(str(path), known)}")
-
-
-def combinations(grid: Grid, script: str) -> Iterator[dict[str, str]]:
-    own = {name: values for name, values in grid.items() if ":" not in name}
-    own |= {name.rpartition(":")[2]: values for name, values in grid.items() if name.rpartition(":")[0] == script}
-    if "env_name" in own:
-        own["env_name"] = [task for name in own["env_name"] for task in TASK_SETS.get(name, [name])]
-    for values in itertools.product(*own.values()):
-        options = dict(zip(own, values, strict=True))
-        if "@" in options.get("env_name", ""):
-            if "dataset" in options:
-                raise SweepError(f"env_name={options['env_name']} names its dataset, so it cannot go with dataset=.")
-            task, _, options["dataset"] = options["env_name"].partition("@")
-            options["env_name"] = task or "null"
-        for name in options.keys() & {"dataset", "data_dir", "restore_path"}:
-            if options[name] not in ("", "null", "None"):
-                options[name] = str(absolute(options[name]))
-        yield options
-
-
-def load(path: Path) -> Any:
-    """Imports a script, whose own parser and Config then check its options."""
-    spec: Any = importlib.util.spec_from_file_location(f"swept_{path.stem}", path)
-    script = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(path.parent))  # as when it is run
+@contextmanager
+def held(file: Path) -> Iterator[None]:
+    lock = filelock.FileLock(file)
     try:
-        spec.loader.exec_module(script)
-    except (Exception, SystemExit) as error:
-        raise SweepError(f"Cannot import {path} ({type(error).__name__}: {error}).") from None
-    for name in ("parse", "Config", "InputError", "REPORTING", "identify", "open_task"):
-        if not hasattr(script, name):
-            raise SweepError(f"{path} has no {name}. A fork must keep the scripts' shared half.")
-    return script
-
-
-@cache
-def sha256(path: Path) -> str:
-    if not path.is_file():
-        hint = nearest(path.name, (file.name for file in path.parent.glob("*")))
-        raise SweepError(f"There is no file {path}.{hint}")
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def check_task(script: Any, config: Any, download: bool) -> None:
-    """Opens the task as far as a login node can: nothing is rendered, and no dataset is read."""
-    name, benchmark = config.env_name or "", script.identify(config.env_name, config.dataset).benchmark
-    renders = config.encoder and ("/" in name or ":" in name or name in script.gym.registry)
-    hosted = benchmark == "minari" and "/" in name  # Opening it downloads it, which jobs must not do all at once.
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        print(f"Waiting for another process in {file.parent} to end.")
+        lock.acquire()
     try:
-        if benchmark == "ogbench":
-            script.open_ogbench(config, name)
-        elif benchmark != "d4rl" and not renders and (download or not hosted):  # identify knows every D4RL name
-            script.open_task(config.model_copy(update={"video_episodes": 0}))
-    except script.InputError:
-        if hint := nearest(name, TASK_SETS, cutoff=0.8):
-            raise SweepError(f"env_name={name} is neither a task nor a task set.{hint}") from None
-        raise
-
-
-def run_name(stem: str, script: Any, given: dict[str, Any]) -> str:
-    """Depends only on the options that change this run, so neither the rest of the grid nor spelling can move it."""
-    given = {name: value for name, value in given.items() if name not in script.REPORTING}
-    config = script.Config(**given)
-    resolved = config.model_dump(mode="json")
-    for name in sorted(given):  # Leave out what the script would have chosen anyway.
-        with suppress(script.InputError):
-            if script.Config(**{k: v for k, v in given.items() if k != name}).model_dump(mode="json") == resolved:
-                del given[name]
-    options = {name: resolved[name] for name in sorted(given.keys() - {"env_name", "dataset", "seed", "n_seeds"})}
-    data = Path(config.dataset) if config.dataset else None
-    identity = json.dumps([stem, config.env_name, data and sha256(data), options])
-    words = [stem, config.env_name, data.stem if data else None]
-    words += [f"{name}={'x'.join(map(str, x)) if isinstance(x, list) else x}" for name, x in options.items()]
-    label = re.sub(r"[^\w.=+-]+", "-", "_".join(filter(None, words)), flags=re.ASCII)[:120]
-    seeds = f"{config.seed}" + (f"-{config.seed + config.n_seeds - 1}" if config.n_seeds > 1 else "")
-    return f"{label}_{hashlib.sha256(identity.encode()).hexdigest()[:8]}_seed{seeds}"
-
-
-def plan(scripts: list[Path], grid: Grid, folder: Path, download: bool) -> list[Job]:
-    jobs: dict[str, Job] = {}
-    problems: dict[str, dict[str, None]] = defaultdict(dict)  # each message, and the scripts that gave it
-    for path in scripts:
-        script, opened = load(path), set()
-        for options in combinations(grid, path.stem):
-            arguments = [f"{name}={text}" for name, text in options.items()]
-            try:
-                config = script.Config(**(given := script.parse(arguments)))
-                name = run_name(path.stem, script, given)
-                if (task := (config.env_name, config.dataset, config.encoder)) not in opened:
-                    opened.add(task)
-                    check_task(script, config, download)
-            except (script.InputError, SweepError) as error:
-                for line in str(error).splitlines():
-                    listed = re.match(r"\w+=[^\s[(]*(,|\.\.)", line)
-                    problems[line + (" To sweep an option, repeat it: x=1 x=2." if listed else "")][path.name] = None
-                continue
-            job = Job(path, sha256(path), arguments, folder / name, config.model_dump(mode="json"), script.REPORTING)
-            twin = jobs.setdefault(name, job)
-            for option in job.reporting:
-                if twin.config[option] != job.config[option]:
-                    problems[f"{option} has no effect on training, so it takes one value."][path.name] = None
-    refuse([f"{', '.join(where)}: {message}" for message, where in problems.items()])
-    return sorted(jobs.values(), key=lambda job: job.config["seed"])  # a whole table for one seed comes first
-
-
-def refuse(problems: list[str]) -> None:
-    if problems:
-        raise SweepError("\n".join(problems[:10] + [f"... and {len(problems) - 10} more."] * (len(problems) > 10)))
-
-
-# ---- Earlier runs ----------------------------------------------------------------------------------------------------
+        yield
+    finally:
+        lock.release()
 
 
 def compare_with_earlier(jobs: list[Job], folder: Path, queued: dict[Path, str]) -> list[str]:
@@ -221,7 +61,7 @@ def compare_with_earlier(jobs: list[Job], folder: Path, queued: dict[Path, str])
         changed = {name for name in saved.keys() & job.config.keys() if saved[name] != job.config[name]}
         changed -= {"save_dir", "dataset", "data_dir"}  # Files may move: the run's name holds the dataset's hash.
         notes = {name: f"{name}={saved[name]}, not {job.config[name]}" for name in sorted(changed)}
-        if fixed := [note for name, note in notes.items() if name not in job.reporting]:
+        if fixed := [note for name, note in notes.items() if name not in REPORTING]:
             problems.append(f"{job.path} holds a run with {'; '.join(fixed)}. Delete it, or change save_dir.")
         elif job.done or job.path in queued:
             warnings.update(f"ran with {note}" for note in notes.values())
@@ -240,7 +80,7 @@ def compare_with_earlier(jobs: list[Job], folder: Path, queued: dict[Path, str])
                 if (owner := owners.setdefault((match[1], seed), path.name)) != path.name:
                     problems.append(f"{owner} and {path.name} would share seed {seed}. Change seed or n_seeds.")
                     break
-    refuse(problems)
+    refuse_all(problems)
     return [f"Warning: {count} of the runs {what}. Delete a run to redo it." for what, count in warnings.items()]
 
 
@@ -254,30 +94,34 @@ def describe_failure(job: Job, folder: Path) -> str:
     return "\n    ".join([f"{job.path.name}: {cause}", *last, str(log)])
 
 
-# ---- The command line ------------------------------------------------------------------------------------------------
-
-
 def sweep(arguments: list[str], limit: int | None, dry_run: bool, wait: bool) -> int:
     scripts, grid, slurm, folder = read_arguments(arguments)
     sbatch = sbatch_options(slurm, folder) if slurm else None
-    with patch.dict(os.environ, JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES=""):  # The GPUs are for the jobs.
+    with environment(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES=""):  # The GPUs are for the jobs.
         jobs = plan(scripts, grid, folder, download=not dry_run)
 
-    with nullcontext(0) if dry_run else locked(folder) as lock:
+    if not dry_run:
+        folder.mkdir(parents=True, exist_ok=True)
+    with nullcontext() if dry_run else held(folder / ".sweep.lock"):  # One call at a time starts jobs in a folder.
         queued = in_queue(folder)  # first, since a job records its status before it leaves the queue
         warnings = compare_with_earlier(jobs, folder, queued)
         states = {job.path: "done" if job.done else "in Slurm" if job.path in queued else "to run" for job in jobs}
         to_run = [job for job in jobs if states[job.path] == "to run"]
-        for job in jobs if dry_run else ():
-            print(f"{shlex.join(job.command)}  # {states[job.path]}")
+        if dry_run:
+            for job in jobs:
+                print(f"{shlex.join(job.command)}  # {states[job.path]}")
         counts = ", ".join(f"{count} {state}" for state, count in sorted(Counter(states.values()).items()))
         print(f"Jobs in {folder}: {counts}.", *warnings, sep="\n")
         if dry_run:
             return 0
+        for job in to_run:
+            if (job.path / ".run.lock").exists():
+                with held(job.path / ".run.lock"):  # The jobs of a killed sweep may still be saving.
+                    pass
         if to_run and sbatch:
             submit(to_run, folder, sbatch, limit)
         elif to_run:
-            run_here(to_run, limit, lock)
+            run_here(to_run, limit)
 
     paths = {job.path for job in jobs}
     if ids := {number for path, number in in_queue(folder).items() if path in paths}:
@@ -286,8 +130,9 @@ def sweep(arguments: list[str], limit: int | None, dry_run: bool, wait: bool) ->
             return 0
         follow(jobs, folder)
     failures = [describe_failure(job, folder) for job in jobs if not job.done]
-    print(f"{len(jobs) - len(failures)} of {len(jobs)} done." + " Failed:" * bool(failures), *failures, sep="\n")
-    return int(bool(failures))
+    done = f"{len(jobs) - len(failures)} of {len(jobs)} done."
+    print(f"{done} Failed:" if failures else done, *failures, sep="\n")
+    return 1 if failures else 0
 
 
 def main() -> int:
@@ -302,7 +147,7 @@ def main() -> int:
     flags, arguments = parser.parse_known_args()
     for argument in arguments:
         if argument.startswith("-"):
-            hint = nearest(argument, ["--jobs", "--dry-run", "--no-wait"]) or " Options are written name=value."
+            hint = did_you_mean(argument, ["--jobs", "--dry-run", "--no-wait"]) or " Options are written name=value."
             parser.error(f"there is no {argument}.{hint}")
     if flags.jobs is not None and flags.jobs < 1:
         parser.error("--jobs must be at least 1.")
@@ -310,7 +155,7 @@ def main() -> int:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         return sweep(arguments, flags.jobs, flags.dry_run, not flags.no_wait)
-    except (SweepError, OSError) as error:
+    except (InputError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

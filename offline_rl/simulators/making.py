@@ -13,7 +13,6 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 RENDERING_HELP = "With no display, MuJoCo needs EGL (apt install libegl1 libgl1-mesa-dri) or MUJOCO_GL=osmesa."
-INSTALL_OGBENCH = "pip install --no-deps ogbench==1.2.2 dm-control==1.0.54"
 
 
 def make_env(env: str | EnvSpec, old_physics: bool = False, **options: Any) -> gym.Env:

@@ -11,12 +11,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from offline_rl.options.housekeeping import REPORTING
 from reporting.runs import Run, grouped
 
-# Seeds, the scripts' REPORTING options, and what the task already says.
-INCIDENTAL = {"seed", "n_seeds", "env_name", "dataset"}
-INCIDENTAL |= {"n_jitted_updates", "data_dir", "eval_interval", "eval_episodes", "video_episodes", "video_frame_skip"}
-INCIDENTAL |= {"save_dir", "log_interval", "save_interval", "keep_interval", "wandb", "project", "run_group"}
+INCIDENTAL = REPORTING | {"seed", "n_seeds", "env_name", "dataset"}  # The task already says the last two.
 UNSET = {"restore_path": "null", "online_steps": "0", "actor_hidden_dims": "null", "legacy_simulator": "false"}
 
 Values = dict[Run, str]
@@ -59,7 +57,9 @@ def name_methods(runs: list[Run], by: Iterable[str] = (), ignore: Iterable[str] 
         labels[run] = {name: spelled(config[name]) for name in by if name in config}
 
     def values_of(name: str, family: list[Run]) -> Values:
-        return {run: options[run].get(name, "null") for run in family}
+        """An option that a run's release lacked was off, however a later release spells that."""
+        off = next((options[run][name] for run in family if options[run].get(name) in ("false", "0", "[]")), "null")
+        return {run: options[run].get(name, off) for run in family}
 
     def names_in(family: list[Run]) -> dict[str, None]:
         return dict.fromkeys(name for run in family for name in options[run])

@@ -26,6 +26,7 @@ class Result(NamedTuple):
     metric: str  # score or, where the task has none, return
     value: float
     notes: tuple[str, ...]  # to be shown wherever the value is
+    diverged: int = 0  # seeds of this method on this task
 
 
 class Aggregate(NamedTuple):
@@ -62,7 +63,9 @@ def choose_trials(runs: list[Run]) -> tuple[list[Trial], list[Flag]]:
 
 def run_flags(runs: list[Run]) -> Iterator[Flag]:
     for run in runs:
-        if not run.finished:
+        if run.info.diverged and not run.finished:
+            yield Flag("Diverged", run.name, f"{run.info.diverged} Not scored.")
+        elif not run.finished:
             waiting = ", without its last evaluation" if run.evaluates and run.step == run.total_steps else ""
             yield Flag("Unfinished", run.name, f"At step {run.step:,} of {run.total_steps:,}{waiting}. Not scored.")
         elif run.evaluates and any(run.total_steps not in run.curve(metric_of(run), seed).index for seed in run.seeds):
@@ -74,6 +77,9 @@ def run_flags(runs: list[Run]) -> Iterator[Flag]:
             if len(variants) > 1:
                 parts = [f"{name} in {some([run.name for run in found], 2)}" for name, found in variants.items()]
                 yield Flag(kind, task, "; ".join(parts) + ".")
+        for run in peers:
+            if len(simulators) == 1 and " then " in run.simulator:
+                yield Flag("Simulators differ", task, f"{run.simulator} within {run.name}.")
         for caveat in sorted({run.info.caveat for run in peers} - {""}):
             yield Flag("Caveat", task, caveat)
 
@@ -95,6 +101,8 @@ def protocol(run: Run, evaluated: set[float]) -> tuple[list[int], list[str]]:
     standard = run.benchmark in ("D4RL", "OGBench")
     if standard and config.eval_episodes < episodes:
         notes.append(f"{count(config.eval_episodes, 'episode')} per evaluation, where the protocol has {episodes}.")
+    if run.benchmark and config.max_traj_length:
+        notes.append(f"Episodes were cut at {count(config.max_traj_length, 'step')}, which is off the protocol.")
 
     if run.total_steps == 0:
         notes.append("One evaluation of restored weights.")
@@ -111,9 +119,28 @@ def protocol(run: Run, evaluated: set[float]) -> tuple[list[int], list[str]]:
     return steps, notes
 
 
+def has_diverged(trial: Trial) -> bool:
+    """Its run stopped for that, or its last evaluation is not a number."""
+    run = trial.run
+    if run.finished:
+        return run.evaluates and run.total_steps not in run.curve(metric_of(run), trial.seed).index
+    return bool(run.info.diverged)
+
+
+def missing_seeds(trials: list[Trial]) -> list[str]:
+    """Notes on a method's seeds that have no score on a task. Leaving out those that failed flatters it."""
+    diverged = sum(map(has_diverged, trials))
+    unfinished = sum(not trial.run.finished and not has_diverged(trial) for trial in trials)
+    notes = [f"Diverged, and left out: {diverged} of {count(len(trials), 'seed')}."] if diverged else []
+    if unfinished:
+        notes.append(f"Unfinished, and left out: {unfinished} of {count(len(trials), 'seed')}.")
+    return notes
+
+
 def final_results(trials: list[Trial], flags: list[Flag]) -> list[Result]:
     """A result for each finished and evaluated seed, and for a fine-tuned one, another for its offline phase."""
     doubts = grouped([flag for flag in flags if flag.kind in DIFFERENCES], lambda flag: flag.subject)
+    peers = grouped(trials, lambda trial: (trial.run.method, trial.run.task))
     results = []
     for run, seed in trials:
         curve = run.curve(metric := metric_of(run), seed)
@@ -121,12 +148,14 @@ def final_results(trials: list[Trial], flags: list[Flag]) -> list[Result]:
             continue
         warnings = [f"{flag.kind} between the runs on this task." for flag in doubts.get(run.task, [])]
         warnings += [run.info.caveat] if run.info.caveat else []
+        warnings += missing_seeds(peers[run.method, run.task])
+        diverged = sum(map(has_diverged, peers[run.method, run.task]))
         steps, notes = protocol(run, set(curve.index))
         if 0 < (switch := run.config.max_steps) < run.total_steps and switch in curve.index:
             before = (*notes[:-1], f"The last evaluation of the offline phase, at step {switch:,}.", *warnings)
-            results.append(Result(run, seed, run.method + OFFLINE_PHASE, metric, curve.loc[switch], before))
+            results.append(Result(run, seed, run.method + OFFLINE_PHASE, metric, curve.loc[switch], before, diverged))
         value = curve.loc[steps].mean()
-        results.append(Result(run, seed, run.method, metric, value, (*notes, *warnings)))
+        results.append(Result(run, seed, run.method, metric, value, (*notes, *warnings), diverged))
     return results
 
 

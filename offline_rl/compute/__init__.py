@@ -1,0 +1,1 @@
+"""How the maths meets the machine: tuned layers, devices, memory and debugging."""

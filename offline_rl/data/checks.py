@@ -1,0 +1,45 @@
+"""Checks the lengths, shapes and values of a reader's arrays."""
+
+import numpy as np
+
+from offline_rl.data.arrays import Arrays, slices
+from offline_rl.errors import InputError
+
+FLAGS = ("terminals", "timeouts")
+
+
+def checked(arrays: Arrays, source: str) -> Arrays:
+    """The same arrays, each in its usual shape and type."""
+    n, result = len(arrays["actions"]), {}
+    if n == 0:
+        raise InputError(f"{source} is empty.")
+    for key, x in arrays.items():
+        check_column(key, x, n, source)
+        if key in (*FLAGS, "rewards"):
+            if x.size != n:
+                raise InputError(f"{source}: {key} has the shape {x.shape}, but should hold one number per step.")
+            result[key] = as_flags(key, x, source) if key in FLAGS else x.reshape(n).astype(np.float32, copy=False)
+        elif key == "actions" or x.ndim == 1:
+            result[key] = x.reshape(n, -1).astype(np.float32, copy=False)
+        else:
+            result[key] = x
+    if result.get("next_observations", result["observations"]).shape != result["observations"].shape:
+        raise InputError(f"{source}: observations and next_observations differ in shape.")
+    return result
+
+
+def check_column(key: str, x: np.ndarray, n: int, source: str) -> None:
+    if len(x) != n or x.size == 0:
+        raise InputError(f"{source}: {key} has the shape {x.shape}, but actions has {n} rows.")
+    if x.dtype.kind == "f":
+        for rows in slices(x):
+            if not (finite := np.isfinite(x[rows])).all():
+                row = rows.start + np.argwhere(~finite)[0, 0]
+                raise InputError(f"{source}: {key} is NaN or infinite (as float32) in row {row}, counting from 0.")
+
+
+def as_flags(key: str, x: np.ndarray, source: str) -> np.ndarray:
+    """True for each row with a 1."""
+    if (wrong := (x != 0) & (x != 1)).any():
+        raise InputError(f"{source}: {key} is neither 0 nor 1 in row {np.argwhere(wrong)[0, 0]}, counting from 0.")
+    return x.reshape(len(x), -1).any(axis=1)

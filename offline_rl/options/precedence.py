@@ -1,0 +1,115 @@
+"""Decides each option's value: the defaults < the task's settings < an earlier run's < those that the user gave."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import BaseModel
+
+from offline_rl.errors import InputError, refuse
+from offline_rl.options.housekeeping import REPORTING, Housekeeping, Settings
+from offline_rl.runs.checkpoints import FILE_NAME, Checkpoint
+from offline_rl.tasks.names import Borrowed, TaskName, borrowed, identify
+
+
+class Sourced(NamedTuple):
+    """Settings, and a sentence on where they come from."""
+
+    settings: Settings
+    origin: str
+
+
+type Lookup = Callable[[Settings], Sourced]  # a task's settings, given the options that the user set
+
+
+def describe(task: TaskName, recipe: str, source: str | None, taken: Settings, given: Settings, tune_first: str) -> str:
+    """The sentence that a run prints on its settings. `source` is what the script's `published` says of `taken`."""
+    if source is None:
+        source = f"none are published for this task and recipe, so tune {tune_first} first"
+    elif not task.exact and not isinstance(source, Borrowed):
+        source = borrowed(task.row, source)
+    listed = ", ".join(f"{name}={value}" for name, value in taken.items() if name not in {*given, "recipe"})
+    return f"recipe {recipe}; {source}" + (f" ({listed})" if listed else "")
+
+
+def resolve(config: Housekeeping, given: Settings, lookup: Lookup) -> None:
+    """Fills in a new `config`, or raises an InputError that names the options at fault."""
+    model = type(config)
+    given = model.exactly(**given).model_dump(exclude_unset=True)
+    if given.get("debug"):
+        given["n_seeds"] = 1
+    resumed = None
+    if given.get("save_dir") and Path(given["save_dir"], FILE_NAME).exists():
+        resumed = Checkpoint.read(given["save_dir"], arrays=False)
+
+    if not given.get("restore_path"):
+        settings, origin = resumed_settings(model, given, lookup, resumed) if resumed else lookup(given)
+        usual = model.exactly(**settings)
+    else:
+        if resumed:  # It needs its source no longer.
+            settings, origin = resumed.config(model).model_dump(), resumed.header["settings"]
+        else:
+            settings, origin = restored_settings(model, given, lookup)
+        usual = model.exactly(**lookup(settings | given).settings)
+
+    BaseModel.__init__(config, **settings | given)
+    chosen = {name for name, value in usual if name in given or getattr(config, name) != value}
+    config._origin, config._replaced = origin, json.loads(usual.model_dump_json(include=chosen))
+    refuse(config.conflicts() | contradictions(config))
+
+
+def resumed_settings(model: type[Housekeeping], given: Settings, lookup: Lookup, run: Checkpoint) -> Sourced:
+    """The task's settings, but with those that the run began with wherever this release would choose others."""
+    saved = run.config(model).model_dump()
+    chosen = {name: saved[name] for name in run.header["replaced"]}
+    today = model.exactly(**lookup(chosen).settings | chosen)
+    earlier = {name: saved[name] for name, value in today if name not in REPORTING and saved[name] != value}
+    if not earlier:
+        return lookup(given)
+    recipe = {name: saved[name] for name in saved.keys() & {"recipe"}}
+    kept = {name: value for name, value in saved.items() if name not in chosen and name not in REPORTING}
+    return Sourced(lookup(recipe | given).settings | kept, run.header["settings"])
+
+
+def restored_settings(model: type[Housekeeping], given: Settings, lookup: Lookup) -> Sourced:
+    """A restored run's options, except for its length and its output."""
+    saved = Checkpoint.read(given["restore_path"], arrays=False).config(model).model_dump()
+    fixed = model.fixed_by_weights & saved.keys()
+    for name in sorted(fixed & given.keys()):
+        if given[name] != saved[name]:
+            raise InputError(f"restore_path was trained with {name}={saved[name]}, and its weights depend on that.")
+    task = {"env_name": saved["env_name"], "dataset": saved["dataset"]}
+    if saved["env_name"] and given.get("env_name", saved["env_name"]) != saved["env_name"]:
+        task["dataset"] = None  # another task brings its own data
+    given = task | {"recipe": saved["recipe"]} | given
+    settings, offline = lookup(given).settings, lookup(given | {"online_steps": 0}).settings
+
+    # Published fine-tuning values replace published offline ones, but never a value that the user chose.
+    untouched = {name for name, value in model.exactly(**offline) if saved[name] == value} - fixed - given.keys()
+    online = {name: settings[name] for name in sorted(untouched & settings.keys())}
+    online = {name: value for name, value in online.items() if value != offline.get(name)}
+    dropped = REPORTING - {"data_dir", "eval_episodes", "allow_outliers"} | {"max_steps", "online_steps"}
+    kept = {name: value for name, value in saved.items() if name not in dropped}
+    origin = ", ".join([f"those of {given['restore_path']}", *(f"{name}={value}" for name, value in online.items())])
+    return Sourced(settings | kept | task | online, origin)
+
+
+def contradictions(config: Housekeeping) -> dict[str, object]:
+    benchmark = identify(config.env_name, config.dataset).benchmark
+    found: dict[str, object] = {
+        f"{config.env_name} has no data: give dataset=, or max_steps=0 with online_steps.": (
+            benchmark == "gymnasium" and config.max_steps
+        ),
+        "Nothing to do: max_steps and online_steps are 0, and there is no restore_path to evaluate.": (
+            not config.total_steps and not config.restore_path
+        ),
+        "legacy_simulator is only for D4RL tasks.": config.legacy_simulator and benchmark != "d4rl",
+    }
+    for name in ("online_steps", "video_episodes"):
+        message = f"{name} needs a simulator: give env_name=, or max_steps= to train offline."
+        found[message] = config.env_name is None and getattr(config, name)
+    for name, length in config.schedules.items():
+        message = f"{name} runs out at max_steps, so it cannot go with online_steps."
+        found[message] = length == "max_steps" and config.online_steps and getattr(config, name)
+    return found

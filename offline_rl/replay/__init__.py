@@ -1,0 +1,1 @@
+"""Where transitions are kept on the device, and the structures that choose among them."""

@@ -1,0 +1,50 @@
+"""The layout of transitions on the device, for a dataset and for an online buffer alike."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+
+class Table(NamedTuple):
+    """Steps in time order. Each observation is stored once, unscaled: successors and frame stacks are found by index.
+
+    These names are keys in checkpoints.
+    """
+
+    observations: Any
+    actions: Any  # inside ±1
+    rewards: Any  # transformed
+    masks: Any  # False where the task really ended
+    returns: Any  # discounted, to the episode's end
+    has_next_action: Any
+    successors: Any  # the row of `observations` that each step led to
+    ages: Any  # steps since its episode began
+    rows: Any  # the steps that may be sampled
+    extras: dict[str, Any]
+
+    @staticmethod
+    def example(shape: tuple[int, ...], dtype: Any, action_size: int, extras: dict[str, Any]) -> Table:
+        """One step of zeros, with an observation of this shape and type, and values like `extras`."""
+        return Table(
+            observations=jnp.zeros((1, *shape), dtype),
+            actions=jnp.zeros((1, action_size)),
+            rewards=jnp.zeros(1),
+            masks=jnp.zeros(1, bool),
+            returns=jnp.zeros(1),
+            has_next_action=jnp.zeros(1, bool),
+            successors=jnp.zeros(1, int),
+            ages=jnp.zeros(1, int),
+            rows=jnp.zeros(1, int),
+            extras={name: jnp.zeros((1, *x.shape), x.dtype) for name, x in extras.items()},
+        )
+
+    def write(self, row: Array, extras: dict[str, Any] | None = None, **values: Any) -> Table:
+        """Sets one row of the named columns. The row's number wraps around."""
+        columns = {name: with_row(getattr(self, name), row, value) for name, value in values.items()}
+        written = {name: with_row(self.extras[name], row, value) for name, value in (extras or {}).items()}
+        return self._replace(**columns, extras=self.extras | written)
+
+
+def with_row(column: Array, row: Array, value: Any) -> Array:
+    return column.at[row % len(column)].set(jnp.asarray(value, column.dtype).reshape(column.shape[1:]))

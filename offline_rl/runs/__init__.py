@@ -1,0 +1,1 @@
+"""A run on disk: its directory, record, logs and checkpoints, and when each is written."""

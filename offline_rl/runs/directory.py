@@ -1,0 +1,159 @@
+"""A run's directory, which one process at a time writes: when it is claimed, and when a checkpoint is saved."""
+
+import json
+import re
+import secrets
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, Self
+
+import filelock
+from tqdm import tqdm
+
+from offline_rl.compute.devices import describe_devices
+from offline_rl.data.arrays import Arrays
+from offline_rl.errors import DivergedError, InputError, as_input_error
+from offline_rl.options.housekeeping import Housekeeping
+from offline_rl.runs import resuming, schedule
+from offline_rl.runs.checkpoints import FILE_NAME, Checkpoint, overwrite, write_checkpoint
+from offline_rl.runs.logbook import Logbook
+from offline_rl.runs.record import Record, continued, new_record
+from offline_rl.runs.signals import HeldSignals
+from offline_rl.runs.tracking import Tracker
+from offline_rl.simulators.simulator import SimulatorError
+from offline_rl.system import atomic_write
+from offline_rl.tasks.task import Task
+
+OWN_NAMES = (FILE_NAME, "run.json", "train.csv", "eval.csv", "checkpoints", "videos")
+MOST_UNSAVED_SECONDS = 300
+
+
+class RunDirectory(ExitStack):
+    """A script enters it, calls `claim` once its input is checked, and `start` once its learners are made.
+
+    `source` is the checkpoint that it resumes or restores, if there is one. Nothing is written before `start`.
+    """
+
+    def __init__(self, options: Housekeeping, script: Path) -> None:
+        super().__init__()
+        self.options, self.script = options, script
+        self.path = Path(options.save_dir or new_name(options, script))
+        self.lock = filelock.FileLock(self.path / ".run.lock", timeout=0)
+        self.signals = HeldSignals()
+        self.source: Checkpoint | None = None
+        self.resuming = False
+        self.arrays: Arrays = {}
+        self.log: Logbook
+
+    def __enter__(self) -> Self:
+        print(f"Settings: {self.options._origin}")
+        self.callback(self.lock.release, force=True)
+        with ExitStack() as failure:
+            failure.push(self)
+            self.resuming = (self.path / FILE_NAME).exists()
+            if self.resuming:
+                self.acquire()
+                self.source = Checkpoint.read(self.path)
+                resuming.require_same_run(self.source, self.options, self.script)
+            else:
+                self.require_unused()
+                self.source = Checkpoint.read(self.options.restore_path) if self.options.restore_path else None
+            failure.pop_all()
+        return self
+
+    @property
+    def step(self) -> int:
+        if self.source and self.resuming:
+            return self.source.header["step"]
+        return self.log.step if hasattr(self, "log") else 0
+
+    def acquire(self) -> None:
+        with as_input_error(f"Cannot write to save_dir={self.path}."):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                self.lock.acquire()
+            except filelock.Timeout:
+                raise InputError(f"Another process is running in {self.path}.") from None
+
+    def require_unused(self) -> None:
+        for name in OWN_NAMES:
+            if (self.path / name).exists():
+                raise InputError(f"{self.path} holds {name}, but no run to resume. Choose another save_dir.")
+
+    def claim(self, task: Task, dataset: Record | None, shapes: Any) -> None:
+        """The last checks, after which the directory is this run's. `shapes` are those of the learners."""
+        options, source = self.options, self.source
+        self.record = new_record(options, self.script, self.path, task, dataset, describe_devices(options.n_seeds))
+        if source and self.resuming:
+            resuming.require_same_data(source, dataset)
+            self.arrays, self.record = source.everything_for(shapes), continued(self.record, source.header)
+        else:
+            self.arrays = source.weights_for(shapes, options.seeds) if source else {}
+            self.acquire()
+            self.require_unused()
+        self.log = Logbook(options, self.path, task, source.header if source and self.resuming else None)
+        if task.observation_keys:
+            print(f"Observations join {', '.join(task.observation_keys)}, in this order.")
+
+    def fill[Learners](self, learners: Learners) -> Learners:
+        """Puts in whatever `source` holds for them: everything when resuming, or else the weights."""
+        arrays, self.arrays = self.arrays, {}
+        return overwrite(learners, arrays)
+
+    def start(self, learners: Any, scale: Any) -> Logbook:
+        before = self.source.header if self.source and self.resuming else {}
+        self.source, self.scale, self.saved_at = None, scale, time.monotonic()
+        if self.resuming and self.step == self.options.total_steps and not self.log.needs_evaluation():
+            print(f"{self.path} is finished, and stays as it is. restore_path with max_steps=0 evaluates it again.")
+            return self.log
+        if not self.record.items() <= before.items():
+            self.save(learners)  # first of all files, so that whatever a kill leaves can be resumed
+        self.write_record(self.record)
+        where = f"Resuming at step {self.step:,} in" if self.resuming else "Writing to"
+        print(f"{where} {self.path}, on {self.record['device']}")
+
+        tracker = Tracker(self.options, self.record, self.path)
+        self.push(tracker.finish)
+        self.push(self.note_divergence)
+        self.callback(self.signals.restore_handlers)
+        bar = tqdm(total=self.options.total_steps, initial=self.step, unit="step", mininterval=1)
+        self.log.open(tracker, self.enter_context(bar))
+        return self.log
+
+    def write_record(self, record: Record) -> None:
+        with atomic_write(self.path / "run.json") as file:
+            file.write(json.dumps(record, indent=2).encode())
+
+    def note_divergence(self, error_type: type | None, error: BaseException | None, *_: object) -> None:
+        if isinstance(error, DivergedError) and not isinstance(error, SimulatorError):
+            with suppress(OSError):
+                self.write_record(self.record | {"diverged": str(error)})
+
+    def begin_block(self) -> tuple[int, int]:
+        """The steps that the next block trains. A signal now waits for its end, and for a checkpoint."""
+        self.signals.hold()
+        self.log.begin_block()
+        return self.step, schedule.block_end(self.options, self.step)
+
+    def is_due(self, interval: int) -> bool:
+        return schedule.is_due(self.options, self.step, interval)
+
+    def save_if_due(self, learners: Any) -> None:
+        options = self.options
+        if options.keep_interval and self.step % options.keep_interval == 0:
+            kept = self.path / "checkpoints" / f"step_{self.step}.msgpack"
+            write_checkpoint(kept, self.record | self.log.progress(), learners, self.scale, weights_only=True)
+        overdue = time.monotonic() - self.saved_at > MOST_UNSAVED_SECONDS
+        if self.is_due(options.save_interval) or self.is_due(options.eval_interval) or overdue or self.signals.received:
+            self.save(learners)
+            self.signals.release()
+
+    def save(self, learners: Any) -> None:
+        write_checkpoint(self.path / FILE_NAME, self.record | self.log.progress(), learners, self.scale)
+        self.saved_at = time.monotonic()
+
+
+def new_name(options: Housekeeping, script: Path) -> str:
+    task = re.sub(r"[^\w.-]+", "-", options.env_name or Path(options.dataset or "").stem)
+    return f"runs/{script.stem}_{task}_{time.strftime('%Y%m%d-%H%M%S')}_{secrets.token_hex(2)}"

@@ -1,0 +1,114 @@
+"""A task as a script sees it, whatever benchmark or file it comes from."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from offline_rl.data.observations import check_images
+from offline_rl.data.steps import Origin, Recording
+from offline_rl.errors import InputError
+from offline_rl.options.housekeeping import Housekeeping
+from offline_rl.simulators.simulator import Blueprint, Simulator
+
+PROBE_STEPS = 10_000  # for an environment that declares no time limit to end an episode by itself
+
+
+def no_score(episode: dict[str, float]) -> None:
+    return None
+
+
+def as_paid(reward: float, observation: np.ndarray) -> float:
+    return reward
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    name: str
+    images: bool  # whether the networks take its observations as images
+    load: Callable[[Origin], Recording] | None = None  # None: there is no data
+    blueprint: Blueprint | None = None  # None: there is no simulator
+    score: Callable[[dict[str, float]], float | None] = no_score  # the benchmark's 0-100 figure for the mean episode
+    training_reward: Callable[[float, np.ndarray], float] = as_paid  # what the data would say of a simulated step
+    caveat: str = ""  # to be shown beside the score
+    width: int = 100  # how many copies of the environment an evaluation may hold
+
+    # These come from the simulator. Without one, they are as in the data.
+    observation_shape: tuple[int, ...] | None = None
+    action_box: gym.spaces.Box | None = None
+    observation_keys: tuple[str, ...] = ()  # of a dictionary, in the order in which they are joined
+    extras: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # one step's, if the run goes online
+    self_contained: bool = False  # whether copies of it may be stepped in other processes
+    versions: dict[str, str] = dataclasses.field(default_factory=dict)  # of packages in another interpreter
+
+    def read(self, origin: Origin) -> Recording:
+        """The data, checked against the simulator, with its observations measured from `origin`."""
+        assert self.load
+        recording = self.load(origin)
+        for steps in filter(None, (recording.steps, recording.validation)):
+            shape, action_size = steps.observations.shape[1:], steps.actions.shape[1]
+            expected = self.observation_shape or shape
+            if shape not in (expected, (np.prod(expected),)):
+                raise InputError(f"The data's observations have the shape {shape}, but {self.name}'s have {expected}.")
+            if self.action_box is not None and action_size != self.action_box.low.size:
+                raise InputError(
+                    f"The data's actions have {action_size} numbers, but {self.name}'s have {self.action_box.low.size}."
+                )
+            check_images(self.images, expected)
+            steps.convert_observations(expected, self.images, origin)
+        return recording
+
+
+def with_simulator(task: Task, options: Housekeeping, make: Callable[..., gym.Env]) -> Task:
+    """Makes and tries the environment, so that what is wrong with it shows before training."""
+    blueprint = Blueprint(
+        task.name, make, options.max_traj_length, options.observation_keys, task.images, options.literal_data
+    )
+    with Simulator(blueprint) as simulator:
+        box, observation = continuous(simulator.box, task.name), simulator.reset(0)
+        check_images(task.images, observation.shape)
+        if options.dataset and not (options.observation_keys or options.literal_data):
+            require_one_order(simulator, options.dataset)
+        ended = simulator.step(np.zeros(box.shape)).ended
+        extras = simulator.extras(options.extra_keys) if options.online_steps else {}
+        if not ended and not simulator.has_time_limit and options.eval_episodes + options.video_episodes:
+            require_an_end(simulator)
+        versions = simulator.env.unwrapped.versions() if options.legacy_simulator else {}  # type: ignore[attr-defined]
+    return dataclasses.replace(
+        task,
+        blueprint=blueprint,
+        observation_shape=observation.shape,
+        action_box=box,
+        observation_keys=simulator.keys,
+        self_contained=simulator.is_self_contained,
+        extras={key: np.zeros_like(x) for key, x in extras.items()},
+        versions=versions,
+    )
+
+
+def continuous(space: Any, name: str) -> gym.spaces.Box:
+    if not isinstance(space, gym.spaces.Box) or not np.issubdtype(space.dtype, np.floating):
+        raise InputError(f"{name} has the actions {space}. Only continuous (Box) actions are supported, not discrete.")
+    return space
+
+
+def require_one_order(simulator: Simulator, dataset: str) -> None:
+    for order in simulator.own_orders:
+        if order != simulator.keys:
+            raise InputError(
+                f"{dataset} is ambiguous: {simulator.blueprint.name} gives a dictionary, whose parts the file may join "
+                f"in the environment's order, observation_keys=[{','.join(order)}], or by name, "
+                f"observation_keys=[{','.join(simulator.keys)}]. Give the one that is true."
+            )
+
+
+def require_an_end(simulator: Simulator) -> None:
+    for _ in range(PROBE_STEPS):
+        if simulator.step(simulator.box.sample()).ended:
+            return
+    raise InputError(
+        f"{simulator.blueprint.name} has no time limit, and did not end an episode in {PROBE_STEPS:,} random steps. "
+        "Set max_traj_length, so that evaluations end."
+    )
