@@ -45,6 +45,8 @@ def ours(row: Row, who: Contestant, plan: Plan, dataset: Path, folder: Path) -> 
     offline, online = (0, plan.steps) if row.kind == "online" else (plan.steps, 0)
     options = dict(dataset=dataset, env_name=row.task.env_name, save_dir=folder, precision=who.precision)
     options |= dict(hidden_dims=str(list(row.hidden)), normalize_state="false", standardize_reward="false")
+    if "recipe=" not in row.options:  # the published one, and not the one for own data
+        options["recipe"] = {"cql": "jaxcql", "fql": "fql", "ifql": "fql"}.get(row.algorithm, "original")
     numbers = dict(max_steps=offline, online_steps=online, batch_size=row.batch, seed=plan.seed, n_seeds=plan.n_seeds)
     numbers |= dict(eval_interval=plan.eval_interval, eval_episodes=plan.episodes)
     if row.kind != "experiment":  # which logs and saves as usual

@@ -13,6 +13,10 @@ import numpy as np
 import toys  # noqa: F401 (registers the environments)
 
 import iql
+from offline_rl.options.parsing import parse
+from offline_rl.replay.ring import Outcome
+from offline_rl.runs.checkpoints import Checkpoint
+from offline_rl.tasks.opening import open_task
 
 ROOT = Path(__file__).resolve().parent.parent
 SCRIPTS = ["cql", "fql", "ifql", "iql", "rebrac", "sac"]
@@ -46,7 +50,7 @@ def rollouts(env_name, episodes, seed=0):
 def load(module=iql, **options):
     """The config, the data and what run.json would say of it, without training."""
     config = module.Config(**options)
-    return config, *module.load_data(config, module.open_task(config), None)
+    return config, *module.load_data(config, open_task(config, config.encoder is not None), None)
 
 
 def transitions(config, scale, table, rows=None):
@@ -62,8 +66,23 @@ def read_log(run, kind="train", speed=False):
     return [{name: float(x) if x else None for name, x in row.items() if name not in skipped} for row in rows]
 
 
-def arrays_of(run, module=iql):
-    return module.Checkpoint.read(run).arrays
+def columns(batch):
+    """A row for each transition."""
+    return np.column_stack([x.reshape(len(x), -1) for x in jax.tree.leaves(batch)])
+
+
+def outcome(reward=0, ended=False, age=0, successor=(0,), observation=(0,)):
+    """What a ring stores of one online step."""
+    arrays = np.float32(successor), np.float32(observation)
+    return Outcome(np.float32(reward), np.False_, np.bool_(ended), np.int32(age), *arrays, {})
+
+
+def configured(module, *arguments):
+    return module.Config(**parse(list(arguments), module.Config))
+
+
+def arrays_of(run):
+    return Checkpoint.read(run).arrays
 
 
 def assert_same_arrays(a, b):

@@ -24,6 +24,41 @@ class Counter(gym.Env):
         return np.full(1, self.count, np.float32), 2.0, self.count == self.falls_at, False, {}
 
 
+class Glitchy(Counter):
+    """Its eighth step pays NaN."""
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, np.nan if self.count == 8 else reward, *rest
+
+
+class Passing(Counter):
+    """Succeeds on its second step only, and reports a cost."""
+
+    def step(self, action):
+        return *super().step(action)[:4], {"is_success": self.count == 2, "cost": np.float32([self.count, -1])}
+
+
+class Slider(gym.Env):
+    """Steer to 500. Its rewards are times `unit`, and it shows factor * position + shift."""
+
+    observation_space = Box(-np.inf, np.inf, (1,), np.float64)
+    action_space = Box(-50, 50, (1,))
+
+    def __init__(self, unit=1, factor=1, shift=0):
+        self.unit, self.factor, self.shift = unit, factor, shift
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.position = self.np_random.uniform(0, 1000)
+        return np.array([self.factor * self.position + self.shift]), {}
+
+    def step(self, action):
+        self.position += float(action[0])
+        reward = -self.unit * abs(self.position - 500) / 100
+        return np.array([self.factor * self.position + self.shift]), reward, False, False, {}
+
+
 class Target(gym.Env):
     """One step, in a lopsided action box. The best action is (75, -1)."""
 
@@ -94,3 +129,8 @@ gym.register("Falling-v0", "toys:Counter", max_episode_steps=3, kwargs={"falls_a
 gym.register("Target-v0", "toys:Target")
 gym.register("Dot-v0", "toys:Dot", max_episode_steps=10)
 gym.register("Maze-v0", "toys:Maze", max_episode_steps=3)
+gym.register("Glitchy-v0", "toys:Glitchy", max_episode_steps=100)
+gym.register("Endless-v0", "toys:Counter")
+gym.register("Passing-v0", "toys:Passing", max_episode_steps=3)
+gym.register("Slider-v0", "toys:Slider", max_episode_steps=10)
+gym.register("OddSlider-v0", "toys:Slider", max_episode_steps=10, kwargs=dict(unit=1024, factor=1 / 64, shift=1.7e9))

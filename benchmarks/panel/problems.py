@@ -170,14 +170,14 @@ def record(env: Any, behaviour: Behaviour, rows: int) -> dict[str, Any]:
 # With the module's name in front, these are plain environments for a user's own file, and bring no settings.
 HOPPER, WALKER = "d4rl_gymnasium:hopper-medium-v2", "d4rl_gymnasium:walker2d-medium-v2"
 PROBLEMS = [
-    Problem("pendulum-expert", "tuning", "expert", "Pendulum-v1", 10_000, "datasets/pendulum_expert.npz"),
-    Problem("pendulum-random", "tuning", "random", "Pendulum-v1", 10_000, random(2, 1), 20_000),
-    Problem("slider", "tuning", "mixed", "problems:Slider-v0", 5000, sloppy_slider, 10_000),
-    Problem("reach", "tuning", "mixed", "problems:Reach-v0", 5000, wandering, 10_000),
-    Problem("hopper", "tuning", "mixed", HOPPER, 10_000, "experts/hopper.npz", 50_000),
-    Problem("cheetah-expert", "held-out", "expert", "HalfCheetah-v5", 5000, "datasets/halfcheetah_expert.npz"),
-    Problem("detour", "held-out", "expert", "problems:Detour-v0", 5000, either_side, 5000),
-    Problem("car", "held-out", "mixed", "MountainCarContinuous-v0", 5000, rocking, 30_000),
-    Problem("walker", "held-out", "mixed", WALKER, 10_000, "experts/walker2d.npz", 50_000),
-    Problem("spot", "held-out", "random", "problems:Spot-v0", 1000, random(1, 2), 10_000),
+    Problem("pendulum-expert", "tuning", "expert", "Pendulum-v1", 5000, "datasets/pendulum_expert.npz"),
+    Problem("pendulum-random", "tuning", "random", "Pendulum-v1", 5000, random(2, 1), 20_000),
+    Problem("slider", "tuning", "mixed", "problems:Slider-v0", 2000, sloppy_slider, 10_000),
+    Problem("reach", "tuning", "mixed", "problems:Reach-v0", 2000, wandering, 10_000),
+    Problem("hopper", "tuning", "mixed", HOPPER, 3000, "experts/hopper.npz", 50_000),
+    Problem("cheetah-expert", "held-out", "expert", "HalfCheetah-v5", 2000, "datasets/halfcheetah_expert.npz"),
+    Problem("detour", "held-out", "expert", "problems:Detour-v0", 2000, either_side, 5000),
+    Problem("car", "held-out", "mixed", "MountainCarContinuous-v0", 2000, rocking, 30_000),
+    Problem("walker", "held-out", "mixed", WALKER, 3000, "experts/walker2d.npz", 50_000),
+    Problem("spot", "held-out", "random", "problems:Spot-v0", 300, random(1, 2), 10_000),
 ]

@@ -45,9 +45,22 @@ def check_update(result: Any, state: Any, batch_size: int) -> None:
         raise InputError(f"update's metrics must have a td_error for each row, of shape {(batch_size,)}, but {found}.")
 
 
-def require_finite_weights(states: Any, seeds: Sequence[int], start: int, end: int) -> None:
-    """Raises a DivergedError that names the seed, and the block of steps that has just been trained."""
-    require_finite([nan_unless_finite(states)], seeds, "weights", f"in steps {start + 1} to {end}")
+class FiniteWeights:
+    """Checks each block's weights while the next block runs, so that the device never waits for the answer."""
+
+    def __init__(self, seeds: Sequence[int]) -> None:
+        self.seeds = seeds
+        self.unchecked: list[tuple[jax.Array, str]] = []
+
+    def add(self, states: Any, start: int, end: int) -> None:
+        self.unchecked.append((nan_unless_finite(states), f"in steps {start + 1} to {end}"))
+        self.check(leave=1)
+
+    def check(self, leave: int = 0) -> None:
+        """Waits for the device. A DivergedError names the seed and the block."""
+        while len(self.unchecked) > leave:
+            flags, when = self.unchecked.pop(0)
+            require_finite([flags], self.seeds, "weights", when)
 
 
 @jax.jit

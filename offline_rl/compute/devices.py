@@ -1,6 +1,7 @@
-"""Where arrays live, and the compiler's options for that device."""
+"""What differs between devices: where arrays live, the compiler's options, and the precision of products."""
 
 import os
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -15,9 +16,25 @@ CPU_LOOP = {
 }
 
 
+@jax.tree_util.register_static
+class Static(int):
+    """A number that jit compiles in, instead of passing it as an array."""
+
+
+def on_cpu() -> bool:
+    """An accelerator waits for the host at a branch, and in a loop whose length is not compiled in. A CPU does not."""
+    return jax.default_backend() == "cpu"
+
+
+def true_float32() -> AbstractContextManager:
+    """Trace under this. A TPU would otherwise round the inputs of float32 products to bfloat16."""
+    chosen = jax.config.jax_default_matmul_precision is not None
+    return jax.default_matmul_precision("highest") if jax.default_backend() == "tpu" and not chosen else nullcontext()
+
+
 def loop_options() -> dict[str, Any]:
     """Compiler options for the training loop on the backend in use. They yield to XLA_FLAGS."""
-    options = CPU_LOOP if jax.default_backend() == "cpu" else {}
+    options = CPU_LOOP if on_cpu() else {}
     return {name: value for name, value in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
 
 

@@ -13,10 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
-
+from offline_rl.compute.devices import on_cpu
 
 # ---- Dense
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from offline_rl.compute.layers import on_cpu
+from offline_rl.compute.devices import on_cpu
 
 PASSES_PER_SLICE = 512
 

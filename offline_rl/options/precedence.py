@@ -25,7 +25,9 @@ type Lookup = Callable[[Settings], Sourced]  # a task's settings, given the opti
 
 def describe(task: TaskName, recipe: str, source: str | None, taken: Settings, given: Settings, tune_first: str) -> str:
     """The sentence that a run prints on its settings. `source` is what the script's `published` says of `taken`."""
-    if source is None:
+    if recipe == "tuned":
+        source = source or f"chosen on a panel of small problems. To do better, tune {tune_first} first"
+    elif source is None:
         source = f"none are published for this task and recipe, so tune {tune_first} first"
     elif not task.exact and not isinstance(source, Borrowed):
         source = borrowed(task.row, source)

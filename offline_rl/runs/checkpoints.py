@@ -63,8 +63,8 @@ class Checkpoint(NamedTuple):
         seed = self.seeds[0] if seed is None else seed
         if seed not in self.seeds:
             raise InputError(f"{self.path} has no seed {seed}, only {self.seeds}.")
-        learners = overwrite(shapes, self.weights_for(shapes, self.seeds))
-        return weights_of_seed(learners.state, self.seeds.index(seed)), seed
+        states = weights_on_host(overwrite(shapes, self.weights_for(shapes, self.seeds)).state)
+        return jax.tree.map(lambda x: x[self.seeds.index(seed)], states), seed
 
     def weights_for(self, shapes: Any, seeds: list[int]) -> Arrays:
         """The weights that each of `seeds` starts from: its own, or those of a checkpoint's only seed."""
@@ -96,11 +96,14 @@ class Checkpoint(NamedTuple):
         return saved
 
 
-def write_checkpoint(path: Path, header: Record, learners: Any, scale: Any, weights_only: bool = False) -> None:
-    arrays = {name: np.asarray(x) for name, x in named(learners).items() if is_weight(name) or not weights_only}
-    for name in ring_columns(arrays):
-        arrays[name] = arrays[name][:, : arrays["ring/head"].max() + 1]
-    arrays |= {name: np.asarray(x) for name, x in named({"scale": scale}).items()}
+def snapshot(learners: Any, scale: Any, weights_only: bool = False) -> Arrays:
+    """A checkpoint's arrays, on the host."""
+    chosen = {name: x for name, x in named(learners).items() if is_weight(name) or not weights_only}
+    arrays = {name: np.asarray(x) for name, x in jax.device_get(chosen | named({"scale": scale})).items()}
+    return arrays | {name: arrays[name][:, : arrays["ring/head"].max() + 1] for name in ring_columns(arrays)}
+
+
+def write_checkpoint(path: Path, header: Record, arrays: Arrays) -> None:
     text = json.dumps(header)
     content = dict(format=FORMAT, header=text, arrays=arrays, checksum=checksum(text, arrays))
     with atomic_write(path) as file:
@@ -147,10 +150,6 @@ def overwrite(tree: Any, arrays: Arrays) -> Any:
     return jax.tree.map_with_path(lambda path, leaf: arrays.get(name_of(path), leaf), tree)
 
 
-def weights_of_seed(states: Any, index: int) -> Any:
-    """One seed's state on the host, without what its optimisers keep."""
-
-    def of_seed(path: Any, x: Any) -> np.ndarray | None:
-        return np.asarray(x)[index] if is_weight(f"state/{name_of(path)}") else None
-
-    return jax.tree.map_with_path(of_seed, states)
+def weights_on_host(states: Any) -> Any:
+    """A copy, without what the optimisers keep."""
+    return jax.tree.map_with_path(lambda path, x: np.array(x) if is_weight(f"state/{name_of(path)}") else None, states)

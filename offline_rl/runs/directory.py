@@ -4,24 +4,28 @@ import json
 import re
 import secrets
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import filelock
 from tqdm import tqdm
 
-from offline_rl.compute.devices import describe_devices
+from offline_rl.compute import devices
+from offline_rl.compute.contract import FiniteWeights
 from offline_rl.data.arrays import Arrays
 from offline_rl.errors import DivergedError, InputError, as_input_error
 from offline_rl.options.housekeeping import Housekeeping
 from offline_rl.runs import resuming, schedule
-from offline_rl.runs.checkpoints import FILE_NAME, Checkpoint, overwrite, write_checkpoint
+from offline_rl.runs.background import Background
+from offline_rl.runs.checkpoints import FILE_NAME, Checkpoint, overwrite, snapshot, weights_on_host, write_checkpoint
 from offline_rl.runs.logbook import Logbook
 from offline_rl.runs.record import Record, continued, new_record
 from offline_rl.runs.signals import HeldSignals
 from offline_rl.runs.tracking import Tracker
-from offline_rl.simulators.simulator import SimulatorError
+from offline_rl.simulators.simulator import Episode, SimulatorError
 from offline_rl.system import atomic_write
 from offline_rl.tasks.task import Task
 
@@ -40,7 +44,8 @@ class RunDirectory(ExitStack):
         self.options, self.script = options, script
         self.path = Path(options.save_dir or new_name(options, script))
         self.lock = filelock.FileLock(self.path / ".run.lock", timeout=0)
-        self.signals = HeldSignals()
+        self.signals, self.weights = HeldSignals(), FiniteWeights(options.seeds)
+        self.background = Background(enabled=not devices.on_cpu())
         self.source: Checkpoint | None = None
         self.resuming = False
         self.arrays: Arrays = {}
@@ -49,6 +54,7 @@ class RunDirectory(ExitStack):
     def __enter__(self) -> Self:
         print(f"Settings: {self.options._origin}")
         self.callback(self.lock.release, force=True)
+        self.callback(self.background.close)
         with ExitStack() as failure:
             failure.push(self)
             self.resuming = (self.path / FILE_NAME).exists()
@@ -84,7 +90,8 @@ class RunDirectory(ExitStack):
     def claim(self, task: Task, dataset: Record | None, shapes: Any) -> None:
         """The last checks, after which the directory is this run's. `shapes` are those of the learners."""
         options, source = self.options, self.source
-        self.record = new_record(options, self.script, self.path, task, dataset, describe_devices(options.n_seeds))
+        device = devices.describe_devices(options.n_seeds)
+        self.record = new_record(options, self.script, self.path, task, dataset, device)
         if source and self.resuming:
             resuming.require_same_data(source, dataset)
             self.arrays, self.record = source.everything_for(shapes), continued(self.record, source.header)
@@ -109,6 +116,7 @@ class RunDirectory(ExitStack):
             return self.log
         if not self.record.items() <= before.items():
             self.save(learners)  # first of all files, so that whatever a kill leaves can be resumed
+            self.background.wait()
         self.write_record(self.record)
         where = f"Resuming at step {self.step:,} in" if self.resuming else "Writing to"
         print(f"{where} {self.path}, on {self.record['device']}")
@@ -119,6 +127,7 @@ class RunDirectory(ExitStack):
         self.callback(self.signals.restore_handlers)
         bar = tqdm(total=self.options.total_steps, initial=self.step, unit="step", mininterval=1)
         self.log.open(tracker, self.enter_context(bar))
+        self.push(self.background.finish)
         return self.log
 
     def write_record(self, record: Record) -> None:
@@ -136,22 +145,45 @@ class RunDirectory(ExitStack):
         self.log.begin_block()
         return self.step, schedule.block_end(self.options, self.step)
 
+    def end_block(self, states: Any, end: int) -> None:
+        """Counts the steps until `end`. It waits for the device to finish them only if something falls due."""
+        self.background.poll()
+        self.weights.add(states, self.step, end)
+        if any(schedule.is_due(self.options, end, interval) for interval in schedule.intervals(self.options)):
+            self.weights.check()
+        self.log.reached(end)
+
     def is_due(self, interval: int) -> bool:
         return schedule.is_due(self.options, self.step, interval)
 
     def save_if_due(self, learners: Any) -> None:
         options = self.options
         if options.keep_interval and self.step % options.keep_interval == 0:
-            kept = self.path / "checkpoints" / f"step_{self.step}.msgpack"
-            write_checkpoint(kept, self.record | self.log.progress(), learners, self.scale, weights_only=True)
+            self.save(learners, keep=True)
         overdue = time.monotonic() - self.saved_at > MOST_UNSAVED_SECONDS
         if self.is_due(options.save_interval) or self.is_due(options.eval_interval) or overdue or self.signals.received:
             self.save(learners)
-            self.signals.release()
+            self.signals.restore_handlers()
+            if self.signals.received:
+                self.background.wait()
+                self.signals.raise_received()
 
-    def save(self, learners: Any) -> None:
-        write_checkpoint(self.path / FILE_NAME, self.record | self.log.progress(), learners, self.scale)
-        self.saved_at = time.monotonic()
+    def save(self, learners: Any, keep: bool = False) -> None:
+        """`keep` writes the weights alone, to a file that no later checkpoint replaces."""
+        self.weights.check()
+        self.background.wait()  # A run resumes from its checkpoint, so no earlier evaluation may be missing by then.
+        path = self.path / (f"checkpoints/step_{self.step}.msgpack" if keep else FILE_NAME)
+        arrays = snapshot(learners, self.scale, weights_only=keep)
+        self.background.start(partial(write_checkpoint, path, self.record | self.log.progress(), arrays))
+        self.saved_at = self.saved_at if keep else time.monotonic()
+
+    def evaluate(self, play: Callable[[Any, int], dict[int, list[Episode]]], states: Any, overlap: bool) -> None:
+        """Logs play(weights, step). With `overlap`, an accelerator goes on training meanwhile."""
+        step, weights = self.step, weights_on_host(states)
+        if overlap:
+            self.background.start(lambda: self.log.evaluation(step, play(weights, step)))
+        else:
+            self.log.evaluation(step, play(weights, step))
 
 
 def new_name(options: Housekeeping, script: Path) -> str:

@@ -80,18 +80,18 @@ class Logbook:
         wanted = self.task.blueprint is not None and options.eval_episodes + options.video_episodes > 0
         return wanted and schedule.is_due(options, self.step, options.eval_interval) and not self.eval.has(self.step)
 
-    def evaluation(self, played: Mapping[int, list[Episode]]) -> None:
+    def evaluation(self, step: int, played: Mapping[int, list[Episode]]) -> None:
         """Logs each seed's episodes."""
         rows = []
         for seed, episodes in played.items():
             means, spread = average(episodes), float(np.std([episode["return"] for episode in episodes]))
             score = self.task.score(means)
-            row = {"step": self.step, "seed": seed, "return": means["return"], "score": score, "return_std": spread}
+            row = {"step": step, "seed": seed, "return": means["return"], "score": score, "return_std": spread}
             rows.append(row | means)
             scored = "" if score is None else f", score {score:.1f} {self.task.caveat}"
-            tqdm.write(f"step {self.step}, seed {seed}: return {readable(means['return'])}{scored}".rstrip())
+            tqdm.write(f"step {step}, seed {seed}: return {readable(means['return'])}{scored}".rstrip())
         self.eval.append(rows)
-        self.tracker.log("eval", self.step, rows, sorted(self.folder.glob(f"videos/step_{self.step}_*.mp4")))
+        self.tracker.log("eval", step, rows, sorted(self.folder.glob(f"videos/step_{step}_*.mp4")))
 
 
 def readable(value: float) -> str:

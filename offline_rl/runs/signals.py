@@ -47,7 +47,6 @@ class HeldSignals:
         while self.handlers:
             signal.signal(*self.handlers.popitem())
 
-    def release(self) -> None:
-        self.restore_handlers()
+    def raise_received(self) -> None:
         while self.received:
             signal.raise_signal(self.received.pop(0))

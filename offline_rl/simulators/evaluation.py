@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from offline_rl.compute.devices import on_cpu
 from offline_rl.errors import DivergedError, InputError
 from offline_rl.options.housekeeping import Housekeeping
 from offline_rl.simulators.simulator import EVALUATING, Episode
@@ -68,12 +69,14 @@ class Episodes:
 class Evaluator(ExitStack):
     """The simulators and the camera of a run's evaluations. Every evaluation of a seed starts from the same states."""
 
-    def __init__(self, options: Housekeeping, task: Task) -> None:
+    def __init__(self, options: Housekeeping, task: Task, folder: Path = Path()) -> None:
+        """Videos go into `folder`."""
         super().__init__()
-        self.options, self.task = options, task
-        self.active = task.blueprint is not None and options.eval_episodes + options.video_episodes > 0
-        if not self.active and options.total_steps == 0:
+        self.options, self.task, self.folder = options, task, folder
+        if options.total_steps == 0 and not (task.blueprint and options.eval_episodes + options.video_episodes):
             raise InputError("Nothing to do: no steps, and no evaluation without env_name and eval_episodes.")
+        # Whether every simulator is in another process, so that training can go on in this one.
+        self.apart = task.self_contained and not options.video_episodes and not on_cpu()
         self.width = min(options.eval_episodes, 1 if task.images else task.width)
         self.groups: list[Group | RemoteGroup] = []
         self.callback(self.close_groups)
@@ -86,18 +89,18 @@ class Evaluator(ExitStack):
         """The episodes that score one seed."""
         assert self.task.blueprint
         if not self.groups:
-            self.groups.append(Group(self.task.blueprint))
-            self.groups += [RemoteGroup(self.task.blueprint) for _ in range(self.processes() - 1)]
-        with undisturbed(seed, step):
-            yield Episodes(self.groups, self.width, seed, range(self.options.eval_episodes))
+            kinds = [RemoteGroup if self.apart else Group] + [RemoteGroup] * (self.processes() - 1)
+            self.groups += [kind(self.task.blueprint) for kind in kinds]
+        with located(seed, step), nullcontext() if self.apart else same_generator():
+            yield Episodes(list(self.groups), self.width, seed, range(self.options.eval_episodes))
         if self.task.images:  # A renderer holds memory that training needs.
             self.close_groups()
 
     @contextmanager
-    def filming(self, seed: int, step: int, index: int, folder: Path) -> Iterator[Episodes]:
-        """One further episode, which is written to a file in `folder`."""
-        file = folder / "videos" / f"step_{step}_seed_{seed}_episode_{index}.mp4"
-        with undisturbed(seed, step), self.camera.recording(file):
+    def filming(self, seed: int, step: int, index: int) -> Iterator[Episodes]:
+        """One further episode, which is written to a file."""
+        file = self.folder / "videos" / f"step_{step}_seed_{seed}_episode_{index}.mp4"
+        with located(seed, step), same_generator(), self.camera.recording(file):
             yield Episodes([self.camera], 1, seed, [self.options.eval_episodes + index])
 
     def processes(self) -> int:
@@ -112,12 +115,18 @@ class Evaluator(ExitStack):
 
 
 @contextmanager
-def undisturbed(seed: int, step: int) -> Iterator[None]:
-    """Keeps NumPy's global generator as it was for the training environments, and says where a failure happened."""
-    generator = np.random.get_state()
+def located(seed: int, step: int) -> Iterator[None]:
     try:
         yield
     except DivergedError as error:
         raise type(error)(f"{error} in the evaluation of seed {seed} at step {step}.") from None
+
+
+@contextmanager
+def same_generator() -> Iterator[None]:
+    """Keeps NumPy's global generator as it was, for the training environments that draw from it."""
+    generator = np.random.get_state()
+    try:
+        yield
     finally:
         np.random.set_state(generator)

@@ -69,7 +69,7 @@ class Simulator:
     @property
     def is_self_contained(self) -> bool:
         """Whether it is known to keep no state outside itself. OGBench's teleports draw from NumPy's generator."""
-        known = re.match(r"(gymnasium\.envs\.mujoco|d4rl_gymnasium|ogbench)\.", self.maker)
+        known = re.match(r"(gymnasium\.envs\.(mujoco|classic_control)|d4rl_gymnasium|ogbench)\.", self.maker)
         return bool(known) and "teleport" not in self.blueprint.name
 
     def reset(self, *entropy: int) -> np.ndarray:

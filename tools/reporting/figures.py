@@ -16,7 +16,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from PIL import Image
 
 from reporting.runs import grouped, natural
-from reporting.scores import Aggregate, Trial, metric_of
+from reporting.scores import Aggregate, Trial, divergence_mark, metric_of
 from reporting.tables import chunks
 
 DPI = 150
@@ -121,7 +121,7 @@ def curve_pictures(metric: str, name: str, trials: list[Trial], formats: Sequenc
 
 def aggregate_picture(name: str, ranking: list[Aggregate], formats: Sequence[str]) -> Picture:
     ranked = ranking[::-1]
-    labels = [textwrap.fill(aggregate.method, 80) for aggregate in ranked]
+    labels = [textwrap.fill(aggregate.method + divergence_mark(aggregate.results), 80) for aggregate in ranked]
     height = 0.7 + len(ranked) * (0.08 + 0.14 * max(label.count("\n") + 1 for label in labels))
     with matplotlib.style.context(["default", STYLE]):
         figure = Figure((4 + 0.07 * min(max(map(len, labels)), 80), height), layout="constrained")

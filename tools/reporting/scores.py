@@ -119,6 +119,11 @@ def protocol(run: Run, evaluated: set[float]) -> tuple[list[int], list[str]]:
     return steps, notes
 
 
+def divergence_mark(results: list[Result]) -> str:
+    """Goes beside a number that rests on the seeds that survived."""
+    return f", {diverged} diverged" if (diverged := sum({x.run.task: x.diverged for x in results}.values())) else ""
+
+
 def has_diverged(trial: Trial) -> bool:
     """Its run stopped for that, or its last evaluation is not a number."""
     run = trial.run

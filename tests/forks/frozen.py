@@ -1,0 +1,957 @@
+"""A fork as a user of release 0.2 would keep it: cloning, weighted by the reward. Never edit it."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from pydantic import BaseModel, Field
+
+
+class AlgoConfig(BaseModel):
+    beta: float = 10.0
+    recipe: Literal["plain"] = "plain"
+
+
+def actor_loss(actor, config, batch):
+    error = ((jnp.tanh(actor(batch.observations)) - batch.actions) ** 2).sum(axis=-1)
+    return (jax.nn.softmax(config.beta * batch.rewards) * error).sum(), {"td_error": jnp.ones_like(error)}
+
+
+def update(config, state, batch, key, clock):
+    return state.minimize(actor_loss, config, batch)
+
+
+def act(config, state, observations, key, explore):
+    return jnp.tanh(state(observations))
+
+
+def init(config, key, batch):
+    head = MLP(config, config.hidden_dims, batch.actions.shape[-1], layer_norm=True)
+    return Net.create(config, key, head, optax.adam(0.01), batch.observations)
+
+
+State = Any
+RECIPES = {"plain": {}}
+
+
+def published(task, given):
+    return {}, None
+
+
+# ==== SHARED ==========================================================================================================
+# The rest is the same in every script, and knows the algorithm only through AlgoConfig, RECIPES, published, init,
+# update and act. In order: 1 options, 2 networks, 3 the dataset, 4 the training loop, 5 evaluation, 6 online training.
+
+import math
+import os
+import sys
+import zlib
+from collections.abc import Callable
+from functools import cache, partial
+from operator import itemgetter
+from pathlib import Path
+from typing import Annotated, Self
+
+import numpy as np
+from flax import struct
+from pydantic import PositiveInt
+
+from offline_rl.compute import contract, debugging, devices, layers, memory
+from offline_rl.compute.slices import in_slices
+from offline_rl.data import statistics
+from offline_rl.data.observations import as_batch
+from offline_rl.data.own_files import holds_images
+from offline_rl.data.steps import Steps
+from offline_rl.errors import DivergedError, InputError, refuse, require_finite
+from offline_rl.options import cli, precedence
+from offline_rl.options.housekeeping import Housekeeping, Settings
+from offline_rl.replay.permutation import permuted
+from offline_rl.replay.priorities import Priorities
+from offline_rl.replay.ring import Ring, pack, unpack, with_returns
+from offline_rl.replay.table import Table
+from offline_rl.runs import schedule
+from offline_rl.runs.checkpoints import Checkpoint
+from offline_rl.runs.directory import RunDirectory
+from offline_rl.simulators.evaluation import Episodes, Evaluator
+from offline_rl.simulators.exploration import Explorer
+from offline_rl.simulators.simulator import Episode, SimulatorError
+from offline_rl.tasks.names import TaskName, borrowed, identify
+from offline_rl.tasks.opening import open_task
+from offline_rl.tasks.task import Task
+
+type Metrics = dict[str, Array]
+type Loss = tuple[Array, Metrics]
+
+# ---- 1 Options -------------------------------------------------------------------------------------------------------
+
+Widths = Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
+
+
+class RunConfig(Housekeeping, use_attribute_docstrings=True):
+    """What every algorithm learns by. Housekeeping adds the task, the length, the seeds and the output."""
+
+    hidden_dims: Widths = (256, 256)
+    """Hidden layers of every network."""
+    actor_hidden_dims: Widths | None = None
+    """Hidden layers of the actors. Unset: hidden_dims."""
+    batch_size: PositiveInt = 256
+    """Transitions per update."""
+    discount: float = Field(0.99, ge=0, lt=1)
+    """γ."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """Inputs to the products between hidden layers. Sums, weights and losses are always float32."""
+    encoder: Literal["impala_small", "impala", "impala_large", "impala_debug"] | None = None
+    """Convolutional encoder, for observations that are images."""
+    frame_stack: PositiveInt = 1
+    """How many of the latest observations the networks see."""
+    p_aug: float = Field(0.0, ge=0, le=1)
+    """Chance that a batch of images is randomly cropped."""
+
+    data_size: PositiveInt | None = None
+    """Train on this many transitions, from episodes chosen at random. Unset: all."""
+    validation_fraction: float = Field(0.0, ge=0, lt=1)
+    """Share of the episodes held out for validation metrics. At 0, OGBench uses its own split."""
+    normalize_state: bool = False
+    """Standardise each feature by the training data. On for own files and Minari, whose units are unknown."""
+    state_std_offset: float = Field(0.0, ge=0)
+    """Added to each feature's σ before dividing by it."""
+    standardize_reward: bool = False
+    """Divide rewards by their root mean square. On for own files and Minari, unless one of the next three is given."""
+    normalize_reward: bool = False
+    """Multiply rewards by 1000 / (the data's best episode return - its worst)."""
+    reward_scale: float = 1.0
+    """Train on reward_scale * reward + reward_bias. Reported returns stay raw."""
+    reward_bias: float = 0.0
+    """See reward_scale."""
+    sampling: Literal["uniform", "epoch", "prioritized"] = "uniform"
+    """With replacement, through a fresh permutation of the dataset each epoch, or by TD error."""
+
+    buffer_size: PositiveInt = 1_000_000
+    """Online transitions kept per seed."""
+    offline_fraction: float | None = Field(None, ge=0, le=1)
+    """Share of each online batch that comes from the dataset. Unset: one merged buffer."""
+    random_steps: int = Field(0, ge=0, le=10**9)
+    """The first online steps, which act uniformly at random and do not update."""
+    utd: PositiveInt = 1
+    """Updates per online step."""
+
+    fixed_by_weights: ClassVar = {"recipe", "activation", "normalize_state", "normalize_reward", "standardize_reward"}
+    reward_metrics: ClassVar[dict[int, list[str]]] = {}  # metrics in the rewards' unit (1), and in its square (2)
+
+    @property
+    def actor_dims(self) -> tuple[int, ...]:
+        return self.actor_hidden_dims or self.hidden_dims
+
+    def adjust_returns(self, returns: np.ndarray, steps: Steps, usable: np.ndarray, scale: Scale) -> np.ndarray:
+        """AlgoConfig may override this, to change the returns-to-go of whole episodes."""
+        return returns
+
+
+class Config(AlgoConfig, RunConfig):
+    """Every option. Later sources win: defaults, the recipe, the task's settings, a restored run's, those given."""
+
+    def __init__(self, **given: Any) -> None:
+        if "hidden_dims" in given:
+            given.setdefault("actor_hidden_dims", None)
+        precedence.resolve(self, given, task_settings)
+        problems: Settings = {
+            "p_aug crops images, so it needs an encoder.": self.p_aug and not self.encoder,
+            "normalize_state does not apply to the images of an encoder.": self.normalize_state and self.encoder,
+            "Choose one of standardize_reward and normalize_reward.": self.standardize_reward and self.normalize_reward,
+        }
+        if identify(self.env_name, self.dataset).benchmark == "gymnasium":
+            for name in ("offline_fraction", "normalize_state", "normalize_reward", "standardize_reward", "data_size"):
+                message = f"{name} needs data, and {self.env_name} has none: give dataset=."
+                problems[message] = name in given and getattr(self, name)
+        refuse(problems)
+
+
+FQL_PAPER = "the FQL paper (arXiv 2502.02538)"
+LONG_HORIZONS = ("antmaze-giant", "humanoidmaze-medium", "humanoidmaze-large", "antsoccer-arena", "cube-triple")
+
+
+def tuned_by(task: TaskName) -> str:
+    """Who published the baselines' settings for an OGBench environment."""
+    return "chongyi-zheng/value-flows" if task.row == "cube-triple" else FQL_PAPER
+
+
+def benchmark_settings(task: TaskName, given: Settings) -> Settings:
+    """What a benchmark asks of every algorithm."""
+    settings: Settings = {}
+    if task.benchmark == "builtin":
+        settings = dict(env_name="Pendulum-v1", hidden_dims=(64, 64), batch_size=128, max_steps=10_000)
+        settings |= dict(log_interval=1000, eval_interval=2500)
+    elif task.benchmark == "ogbench":
+        settings = dict(discount=0.995 if task.row in LONG_HORIZONS else 0.99, eval_episodes=50, eval_interval=100_000)
+        if task.visual:
+            settings |= dict(discount=0.99, max_steps=500_000, encoder="impala_small", frame_stack=3, p_aug=0.5)
+    elif task.family == "antmaze":
+        settings = dict(eval_episodes=100, eval_interval=100_000)
+    elif task.benchmark == "d4rl":
+        settings = dict(eval_interval=5000)
+    elif task.own_data:
+        settings = dict(encoder="impala_small") if task.visual else dict(normalize_state=True)
+        if not given.keys() & {"reward_scale", "reward_bias", "normalize_reward"}:
+            settings["standardize_reward"] = True
+    return settings
+
+
+def task_settings(given: Settings) -> precedence.Sourced:
+    """The recipe's options and the task's, with a sentence on where they come from."""
+    task = identify(given.get("env_name"), given.get("dataset"))
+    if task.own_data:
+        task = task._replace(visual=bool(given.get("encoder", holds_images(given.get("dataset")))))
+        if "tuned" in RECIPES:
+            given = {"recipe": "tuned"} | given
+    own, source = published(task, given)
+    recipe = (own | given).get("recipe") or next(iter(RECIPES))
+    settings = benchmark_settings(task, given) | own | dict(recipe=recipe)
+    origin = precedence.describe(task, recipe, source, settings, given, tune_first=next(iter(AlgoConfig.model_fields)))
+    return precedence.Sourced(RECIPES[recipe] | settings, origin)
+
+
+# ---- 2 Networks ------------------------------------------------------------------------------------------------------
+
+
+class Init(NamedTuple):
+    kernel: Callable
+    bias: Callable = nn.initializers.zeros
+
+
+def glorot(scale: float = 1.0) -> Init:
+    return Init(nn.initializers.variance_scaling(scale, "fan_avg", "uniform"))
+
+
+def orthogonal(gain: float) -> Init:
+    return Init(nn.initializers.orthogonal(gain))
+
+
+class MLP(nn.Module):
+    config: Config
+    hidden_dims: tuple[int, ...]
+    outputs: int | None  # None: one number, without an axis of its own. 0: stop at the last hidden layer.
+    activation: str = "gelu"
+    layer_norm: bool | str = False  # True: after the activation. "pre": before it.
+    hidden_init: Init = glorot()
+    output_init: Init = glorot()
+    dropout: float = 0.0
+
+    @nn.compact
+    def __call__(self, x: Array, repeated: Array | None = None) -> Array:
+        """`repeated` is only for speed: the features that x's rows share along its leading axes."""
+        rows = x.shape[:-1]
+        for i, width in enumerate(self.hidden_dims):
+            if i == 0:
+                x = layers.dense(x, width, *self.hidden_init, repeated=repeated)
+            else:
+                x = layers.dense(x, width, *self.hidden_init, dtype=self.config.precision)
+            x = layers.LayerNorm()(x) if self.layer_norm == "pre" else x
+            x = getattr(nn, self.activation)(x)
+            x = layers.LayerNorm()(x) if self.layer_norm is True else x
+            x = nn.Dropout(self.dropout, deterministic=not self.has_rng("dropout"))(x)
+        if self.outputs != 0:
+            x = layers.dense(x, self.outputs or 1, *self.output_init)
+        return x.reshape(rows) if self.outputs is None else x.reshape(*rows, x.shape[-1])
+
+
+ENCODERS = {  # channels of each stage, residual blocks per stage, outputs
+    "impala_small": ((16, 32, 32), 1, 512),
+    "impala": ((16, 32, 32), 2, 512),
+    "impala_large": ((64, 128, 128), 2, 1024),
+    "impala_debug": ((4, 4), 1, 512),
+}
+
+
+class Encoder(nn.Module):
+    """IMPALA's residual network (Espeholt et al., 2018) or, without a kind, the identity."""
+
+    kind: str | None
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        if self.kind is None:
+            return x
+        stages, blocks, outputs = ENCODERS[self.kind]
+        x = x.astype(jnp.float32) / 255
+        for channels in stages:
+            conv = partial(layers.conv, channels=channels, kernel=glorot().kernel)
+            x = conv(x, pool=True)
+            for _ in range(blocks):
+                x = x + conv(nn.relu(conv(nn.relu(x))))
+        return nn.gelu(layers.dense(nn.relu(x).reshape(len(x), -1), outputs, *glorot()))
+
+
+class Trainable(struct.PyTreeNode):
+    """Parameters with their optimiser."""
+
+    params: Any
+    opt_state: Any
+    optimizer: optax.GradientTransformation = struct.field(pytree_node=False)
+
+    @staticmethod
+    def scalar(value: Array | float, optimizer: optax.GradientTransformation) -> Trainable:
+        return Trainable(jnp.float32(value), optimizer.init(jnp.float32(value)), optimizer)
+
+    def minimize(
+        self, loss: Callable[..., Loss], *args: Any, rows: tuple = (), passes: int = 0
+    ) -> tuple[Self, Metrics]:
+        """Takes one optimiser step on loss(self, *args, *rows). The value is logged under the function's name.
+
+        `rows` and `passes` are only for speed, when a loss is a mean over rows that each take many network passes.
+        """
+        gradient = jax.value_and_grad(lambda params, x: loss(self.replace(params=params), *args, *x), has_aux=True)
+        (value, metrics), grads = in_slices(gradient, self.params, rows, passes)
+        updates, opt_state = self.optimizer.update(grads, self.opt_state, self.params)
+        name = loss.__name__.removesuffix("_loss")
+        flat = jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(grads)])
+        metrics = metrics | {f"{name}_loss": value, f"{name}_grad_norm": jnp.linalg.norm(flat)}
+        metrics |= {f"{name}_grad_min": flat.min(), f"{name}_grad_max": flat.max()}
+        return self.replace(params=optax.apply_updates(self.params, updates), opt_state=opt_state), metrics
+
+
+class Net(Trainable):
+    """An encoder and a head, called as net(observations, *inputs). An ensemble's members share the encoder."""
+
+    encoder: Encoder = struct.field(pytree_node=False)
+    head: Any = struct.field(pytree_node=False)
+    ensemble: bool = struct.field(pytree_node=False)
+
+    @staticmethod
+    def create(config: Config, key: Array, head: nn.Module, optimizer: Any, *inputs: Array, members: int = 0) -> Net:
+        """`inputs` are examples: the observations first."""
+        encoder = Encoder(config.encoder)
+        encoder_key, head_key = jax.random.split(key)
+        features, encoder_variables = encoder.init_with_output(encoder_key, inputs[0])
+
+        def draw(key: Array) -> Any:
+            return head.init(key, join(features, *inputs[1:]))["params"]
+
+        head_params = jax.vmap(draw)(jax.random.split(head_key, members)) if members else draw(head_key)
+        params = {"encoder": encoder_variables.get("params", {}), "head": head_params}
+        return Net(params, optimizer.init(params), optimizer, encoder, head, members > 0)
+
+    def __call__(self, observations: Array, *inputs: Array, dropout_key: Array | None = None) -> Any:
+        return self.from_features(self.encode(observations), *inputs, dropout_key=dropout_key)
+
+    def encode(self, observations: Array) -> Any:
+        return self.encoder.apply({"params": self.params["encoder"]}, observations)
+
+    def from_features(self, features: Array, *inputs: Array, dropout_key: Array | None = None) -> Any:
+        """Inputs may have extra leading axes, such as (N, B, d). An ensemble adds one more, in front."""
+        x, rngs = join(features, *inputs), None if dropout_key is None else {"dropout": dropout_key}
+        hint = {"repeated": features} if isinstance(self.head, MLP) and x.ndim > features.ndim == 2 else {}
+
+        def apply(params: Any) -> Any:
+            return self.head.apply({"params": params}, x, **hint, rngs=rngs)
+
+        return (jax.vmap(apply) if self.ensemble else apply)(jax.tree.map(jnp.asarray, self.params["head"]))
+
+    def members(self, indices: Array) -> Net:
+        return self.replace(params=self.params | {"head": jax.tree.map(lambda x: x[indices], self.params["head"])})
+
+    def target(self) -> Net:
+        return self.replace(opt_state=None)
+
+    def follow(self, net: Net, tau: float) -> Net:
+        return self.replace(params=optax.incremental_update(net.params, self.params, tau))
+
+
+def join(*parts: Array) -> Array:
+    """Concatenates along the last axis, broadcasting the others."""
+    shape = jnp.broadcast_shapes(*(part.shape[:-1] for part in parts))
+    return jnp.concatenate([jnp.broadcast_to(part, (*shape, part.shape[-1])) for part in parts], axis=-1)
+
+
+def when(condition: Any, step: Callable[[State], tuple[State, Metrics]], state: State) -> tuple[State, Metrics]:
+    """Takes `step` only if `condition` holds. The metrics are those of taking it, and cost nothing unless logged."""
+    stepped, metrics = step(state)
+    if not isinstance(condition, jax.core.Tracer):
+        return stepped if condition else state, metrics
+    if devices.on_cpu():
+        return jax.lax.cond(condition, lambda: step(state)[0], lambda: state), metrics
+    return jax.tree.map(partial(jnp.where, condition), stepped, state), metrics  # A branch would wait for the host.
+
+
+def lowest(qs: Array) -> Array:
+    """qs.min(axis=0), for a loss to differentiate. min's own gradient is 0 / 0 if XLA recomputes qs a bit apart."""
+    return jnp.take_along_axis(qs, qs.argmin(axis=0, keepdims=True), axis=0)[0]
+
+
+def magnitude(q: Array) -> Array:
+    """mean |q| as a constant, to divide a loss by."""
+    return jax.lax.stop_gradient(jnp.maximum(jnp.abs(q).mean(), 1e-8))
+
+
+def summarize(name: str, values: Array) -> Metrics:
+    return {f"{name}_mean": values.mean(), f"{name}_min": values.min(), f"{name}_max": values.max()}
+
+
+# ---- 3 The dataset ---------------------------------------------------------------------------------------------------
+
+ACTION_LIMIT = 1 - 1e-5  # for stored actions, whose artanh must be finite
+
+
+class Batch(NamedTuple):
+    observations: Array  # (B, features), or (B, height, width, channels) bytes
+    actions: Array  # (B, d), inside ±1
+    rewards: Array  # (B,)
+    next_observations: Array
+    masks: Array  # (B,) 0 where the task really ended; a time limit leaves it at 1
+    next_actions: Array  # (B, d) what the data did next, where has_next_action is 1
+    has_next_action: Array  # (B,)
+    returns: Array  # (B,) discounted return-to-go; -inf until an online episode has ended
+    weights: Array  # (B,) for the TD loss; 1 unless sampling=prioritized
+    extras: dict[str, Array] = {}  # the columns that extra_keys names, as they are stored
+
+
+class Scale(NamedTuple):
+    """The map between the user's units and the networks'. Training, evaluation and a loaded policy all use it."""
+
+    mean: Any  # in the shape of one observation, measured from `origin`
+    std: Any
+    low: Any  # in the shape of one action
+    high: Any
+    reward: Any  # a factor
+    origin: Any  # subtracted on the host, in float64, so that a large offset costs a feature no digits
+    extras: dict[str, Any]  # an example of each of extra_keys
+
+    def stored(self, config: Config, raw: np.ndarray) -> np.ndarray:
+        """Raw observations as a Table holds them."""
+        return raw if config.encoder else (raw - self.origin).astype(np.float32)
+
+    def inputs(self, config: Config, frames: Array) -> Array:
+        """(B, frame_stack, ...) stored observations, oldest first, as the networks take them."""
+        if config.encoder:
+            return jnp.concatenate(jnp.unstack(frames.reshape(*frames.shape[:4], -1), axis=1), axis=-1)
+        return ((frames - self.mean) / self.std).reshape(len(frames), -1)
+
+    def actions(self, unit: Array) -> Array:
+        """(B, d) actions in ±1, in the environment's units."""
+        actions = (self.high + self.low) / 2 + (self.high - self.low) / 2 * unit.reshape(len(unit), *self.low.shape)
+        return jnp.clip(actions, self.low, self.high)
+
+    def rewards(self, config: Config, raw: Any) -> Any:
+        return raw * (self.reward * config.reward_scale) + config.reward_bias
+
+
+class Data(NamedTuple):
+    scale: Scale
+    train: Table | None = None
+    validation: Table | None = None
+
+
+def load_data(config: Config, task: Task, saved: Scale | None) -> tuple[Data, dict[str, Any] | None]:
+    """Builds the tables, and the scale unless a checkpoint brings its own. Also returns what run.json says of them."""
+    sampled = config.max_steps > 0 or (config.online_steps > 0 and config.offline_fraction != 0)
+    fitted = not saved and (config.normalize_state or config.normalize_reward or config.standardize_reward)
+    if task.load is None or not (sampled or fitted):
+        print("Data: none is used.")
+        return Data(fit_scale(config, task, saved, None, np.arange(0))), None
+
+    origin = None if config.normalize_state else 0.0  # None: the reader's choice
+    steps, sha256, own_validation = task.read(saved.origin if saved else origin)
+    rows = np.flatnonzero(is_transition(steps)).astype(np.int32)
+    if not len(rows):
+        raise InputError("The data holds no transition: every row ends an episode, and next_observations is missing.")
+    places = statistics.shuffled_episodes(steps, rows)  # They choose the split and the subset, whatever the seed.
+    held = statistics.hold_out(places, config.validation_fraction)
+    rows, held_out, places = rows[~held], rows[held], places[~held]
+    scale = fit_scale(config, task, saved, steps, rows)
+    if config.data_size:
+        rows = np.sort(rows[np.argsort(places, kind="stable")[: config.data_size]])
+
+    validation = None
+    if own_validation and not config.validation_fraction:
+        held_out = np.flatnonzero(is_transition(own_validation)).astype(np.int32)
+        validation = build_table(config, scale, own_validation, held_out)
+    facts = statistics.describe(steps, sha256, rows, len(held_out), scale.low, scale.high)
+    table = build_table(config, scale, steps, rows)
+    if config.validation_fraction:
+        validation = table._replace(rows=held_out)
+    return Data(scale, table if sampled else None, validation), facts
+
+
+def is_transition(steps: Steps) -> np.ndarray:
+    """A row is a transition if its successor is known, or if it is terminal and so needs none."""
+    return (~steps.ends | steps.terminals | (steps.next_observations is not None)) & ~np.asarray(steps.unusable)
+
+
+def fit_scale(config: Config, task: Task, saved: Scale | None, steps: Steps | None, rows: np.ndarray) -> Scale:
+    shape, low, high, extras = statistics.spaces_of(task, steps, saved)
+    mean, std, reward = np.zeros(shape), np.ones(shape), 1.0
+    if saved:
+        mean, std, reward = saved.mean, saved.std, saved.reward
+    elif steps:
+        if config.normalize_state:
+            mean, std = statistics.moments(steps, rows)
+            std = std + config.state_std_offset
+            std[std == 0] = np.inf  # The networks cannot learn what a constant feature means, so they never see it.
+        if config.standardize_reward:
+            reward = 1 / (np.sqrt(np.mean(np.square(steps.rewards[rows], dtype=float))) or 1)
+        if config.normalize_reward:
+            spread = np.ptp(steps.episode_returns)
+            refuse({"normalize_reward divides by the range of the episodes' returns, which is 0 here.": spread == 0})
+            reward = 1000 / spread
+    if config.online_steps:  # Online, it may begin to vary.
+        std = np.where(np.isinf(std), 1, std)
+    origin = saved.origin if saved else np.asarray(steps.origin if steps else 0.0)
+    return Scale(np.float32(mean), np.float32(std), low, high, np.float32(reward), origin, extras)
+
+
+def build_table(config: Config, scale: Scale, steps: Steps, rows: np.ndarray) -> Table:
+    """Takes over the arrays of `steps`."""
+    returns = returns_to_go(config, scale, steps, is_transition(steps))
+    observations, successors = steps.take_observations()
+    index = np.arange(len(steps.ends), dtype=np.int32)
+    ages = index - np.maximum.accumulate(np.where(np.append(True, steps.ends[:-1]), index, 0))
+
+    actions, low, high = steps.actions, scale.low.ravel(), scale.high.ravel()
+    actions -= (high + low) / 2
+    actions /= np.where(high > low, (high - low) / 2, np.inf)
+    actions.clip(-ACTION_LIMIT, ACTION_LIMIT, out=actions)
+    rewards, masks = scale.rewards(config, steps.rewards), ~steps.terminals
+    return Table(observations, actions, rewards, masks, returns, ~steps.ends, successors, ages, rows, steps.extras)
+
+
+def returns_to_go(config: Config, scale: Scale, steps: Steps, usable: np.ndarray) -> np.ndarray:
+    """G = r + γ m G' within each episode. Each pass doubles the number of steps that have been summed."""
+    returns = np.where(usable, scale.rewards(config, steps.rewards), 0).astype(np.float32)
+    carry, reach = np.float32(config.discount) * ~(steps.ends | steps.terminals), 1
+    while carry.any():
+        returns[:-reach] += carry[:-reach] * returns[reach:]
+        carry[:-reach] *= carry[reach:]
+        reach *= 2
+    return config.adjust_returns(returns, steps, usable, scale)
+
+
+def frames_at(config: Config, table: Table, rows: Array) -> Array:
+    """The latest frame_stack observations of each row. An episode's first one fills the places before it."""
+    back = jnp.minimum(jnp.arange(config.frame_stack)[::-1], table.ages[rows % len(table.ages), None])
+    return table.observations[(rows[:, None] - back) % len(table.observations)]
+
+
+def gather(config: Config, scale: Scale, table: Table, rows: Array) -> Batch:
+    frames, i = frames_at(config, table, rows), rows % len(table.actions)  # only a ring's rows wrap around
+    next_frame = table.observations[table.successors[i] % len(table.observations)]
+    has_next_action = table.has_next_action[i].astype(jnp.float32)
+    return Batch(
+        observations=scale.inputs(config, frames),
+        actions=table.actions[i],
+        rewards=table.rewards[i],
+        next_observations=scale.inputs(config, jnp.concatenate([frames[:, 1:], next_frame[:, None]], axis=1)),
+        masks=table.masks[i].astype(jnp.float32),
+        next_actions=table.actions[(i + 1) % len(table.actions)] * has_next_action[:, None],
+        has_next_action=has_next_action,
+        returns=table.returns[i],
+        weights=jnp.ones(len(rows)),
+        extras={name: column[i] for name, column in table.extras.items()},
+    )
+
+
+class Picks(NamedTuple):
+    offline: Array  # (B,) whether each row of the batch came from the dataset
+    index: Array  # (B,) its place in the `rows` of the dataset or of the ring
+
+
+def sample(config: Config, data: Data, learner: Learner, key: Array) -> tuple[Batch, Picks]:
+    """A batch from the dataset or, online, with each row from either the dataset or the ring."""
+    source_key, offline_key, online_key = jax.random.split(key, 3)
+    offline, ring, drawn = from_dataset(config, data.train, learner, source_key), learner.ring, []
+    if data.train:
+        index = draw_offline(config, len(data.train.rows), learner, offline, offline_key)
+        batch = gather(config, data.scale, data.train, data.train.rows[index])
+        drawn.append((weighted(config, batch, index, learner.priorities, ring.priorities if ring else None), index))
+    if ring:
+        index = ring.draw(online_key, config.batch_size)
+        batch = gather(config, data.scale, ring.table, ring.table.rows[index])
+        drawn.append((weighted(config, batch, index, ring.priorities, learner.priorities), index))
+    batch, index = jax.tree.map(partial(jax.vmap(jnp.where), offline), *drawn) if len(drawn) == 2 else drawn[0]
+    return batch, Picks(offline, index)
+
+
+def draw_offline(config: Config, size: int, learner: Learner, offline: Array, key: Array) -> Array:
+    if learner.priorities:
+        return learner.priorities.draw(key, config.batch_size)
+    if config.sampling == "epoch":
+        epoch, position = learner.cursor
+        epochs, places = jnp.divmod(position + jnp.cumsum(offline) - offline, size)
+        keys = jax.vmap(partial(key_for, learner.seed, "epoch"))(epoch + epochs)
+        return jax.vmap(partial(permuted, size))(keys, places)
+    return jax.random.randint(key, (config.batch_size,), 0, size)
+
+
+def weighted(config: Config, batch: Batch, index: Array, own: Priorities | None, other: Priorities | None) -> Batch:
+    """Corrects for drawing by priority. A merged buffer has one least priority for both its parts."""
+    if own is None:
+        return batch
+    least = jnp.minimum(own.least(), other.least()) if other and config.offline_fraction is None else own.least()
+    return batch._replace(weights=(own.of(index) / least) ** -0.5)
+
+
+def advance_sampler(config: Config, data: Data, learner: Learner, picks: Picks, td_error: Array) -> Learner:
+    if config.sampling == "epoch" and data.train:
+        epoch, position = learner.cursor
+        epochs, position = jnp.divmod(position + picks.offline.sum(), len(data.train.rows))
+        return learner._replace(cursor=jnp.array([epoch + epochs, position]))
+    if config.sampling == "prioritized":
+        values, ring = (td_error + 1e-8) ** 0.7, learner.ring
+        if learner.priorities:
+            learner = learner._replace(priorities=learner.priorities.set(picks.index, values, picks.offline))
+        if ring and ring.priorities:
+            ring = ring._replace(priorities=ring.priorities.set(picks.index, values, ~picks.offline))
+        return learner._replace(ring=ring, top_priority=jnp.maximum(learner.top_priority, values.max()))
+    return learner
+
+
+def random_crop(batch: Batch, key: Array, p_aug: float) -> Batch:
+    """Shifts each row's images by up to 3 pixels, repeating their edges. One coin decides for the whole batch."""
+    coin_key, offset_key = jax.random.split(key)
+    offsets = jax.random.randint(offset_key, (len(batch.rewards), 2), 0, 7)
+    offsets = jnp.where(jax.random.bernoulli(coin_key, p_aug), offsets, 3)
+
+    @jax.vmap
+    def crop(image: Array, offset: Array) -> Array:
+        return jax.lax.dynamic_slice(jnp.pad(image, ((3, 3), (3, 3), (0, 0)), "edge"), (*offset, 0), image.shape)
+
+    return batch._replace(
+        observations=crop(batch.observations, offsets), next_observations=crop(batch.next_observations, offsets)
+    )
+
+
+# ---- 4 The training loop ---------------------------------------------------------------------------------------------
+
+
+class Clock(NamedTuple):
+    step: Array  # steps done before this one: updates offline, then environment steps
+    updates: Array  # updates done before this one
+    ends_step: bool  # whether this is the step's last update; online, a step has `utd` of them
+
+
+class Learner(NamedTuple):
+    """All that changes as one seed trains. Outside `each_seed`, every array has a leading axis of seeds."""
+
+    seed: Array
+    step: Array
+    state: State
+    cursor: Array  # (epoch, position), for sampling=epoch
+    priorities: Priorities | None  # of the dataset's transitions, for sampling=prioritized
+    top_priority: Array
+    ring: Any  # a Ring of the online transitions, once that phase starts
+
+
+def train(config: Config) -> Path:
+    """Runs `config`, or resumes it, and returns its directory."""
+    with RunDirectory(config, Path(__file__)) as run, debugging.eager(config.debug):
+        run.callback(jax.clear_caches)  # or the code of some 50 runs would use up a Linux process's memory maps
+        task = open_task(config, images=config.encoder is not None)
+        evaluator = run.enter_context(Evaluator(config, task, run.path))
+        explorer = run.enter_context(Explorer(config, task))
+        data, facts = load_data(config, task, Scale(**run.source.scale) if run.source else None)
+        shapes = checked_shapes(config, data, run.step)
+        run.claim(task, facts, shapes)  # All input has been checked, and nothing compiled or written.
+
+        scale, data = data.scale, devices.on_every_device(data, config.n_seeds)
+        learners = run.fill(shapes if run.resuming else new_learners(config, data))
+        learners, actions = devices.split_by_seed(learners, config.n_seeds), None
+        log = run.start(learners, scale)
+        while True:
+            if log.needs_evaluation():
+                run.evaluate(partial(evaluate, config, scale, evaluator), learners.state, overlap=evaluator.apart)
+            if run.step == config.total_steps:
+                return run.path
+            start, end = run.begin_block()  # n_jitted_updates steps, or fewer if something falls due
+            if start < config.max_steps:
+                for first, length in schedule.loop_calls(config, start, end):
+                    learners = compiled(train_offline)(config, learners, data, first, length)
+            else:
+                learners, actions = train_online(config, learners, actions, data, scale, explorer, run, end)
+            run.end_block(learners.state, end)
+            if run.is_due(config.log_interval):
+                log.training(measure(config, learners, data, end))
+            run.save_if_due(learners)
+
+
+@cache
+def compiled(function: Callable) -> Any:
+    """Compiles function(config, learners, ...), which updates the learners in place."""
+    return jax.jit(function, static_argnums=0, donate_argnums=1, compiler_options=devices.loop_options())
+
+
+def each_seed(config: Config, function: Callable, own: Any, *shared: Any) -> Any:
+    """Maps function(own, *shared) over the leading axis of `own`. No device ever waits for another's seeds."""
+    if jax.config.jax_disable_jit and config.n_seeds == 1:
+        result = function(jax.tree.map(lambda x: jnp.asarray(x)[0], own), *shared)
+        return jax.tree.map(lambda x: jnp.asarray(x)[None], result)
+    mapped = jax.vmap(lambda own, shared: function(own, *shared), in_axes=(0, None))
+    mesh, seeds = devices.seed_mesh(config.n_seeds), jax.P("seeds")
+    sharded = jax.shard_map(mapped, mesh=mesh, in_specs=(seeds, jax.P()), out_specs=seeds, check_vma=False)
+    with devices.true_float32():
+        return sharded(own, shared)
+
+
+def key_for(seed: Array, purpose: str, count: Array | int = 0) -> Array:
+    """Keys depend on nothing else, so neither block size, logging nor resuming can change a result."""
+    return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), np.uint32(zlib.crc32(purpose.encode()))), count)
+
+
+def train_offline(config: Config, learners: Learner, data: Data, start: Array, length: int) -> Learner:
+    def block(learner: Learner, data: Data, start: Array, length: int) -> Learner:
+        def one_update(i: Array, learner: Learner) -> Learner:
+            return learn(config, data, learner, Clock(start + i, start + i, True))
+
+        return jax.lax.fori_loop(0, length, one_update, learner)._replace(step=jnp.int32(start + length))
+
+    return each_seed(config, block, learners, data, start, length)  # one clock, so that branches stay branches
+
+
+def learn(config: Config, data: Data, learner: Learner, clock: Clock) -> Learner:
+    """One update. Its metrics are dropped, so the compiler leaves out whatever only they need."""
+    sample_key, crop_key, update_key = jax.random.split(key_for(learner.seed, "update", clock.updates), 3)
+    batch, picks = sample(config, data, learner, sample_key)
+    if config.p_aug:
+        batch = random_crop(batch, crop_key, config.p_aug)
+    state, metrics = update(config, learner.state, batch, update_key, clock)
+    td_error = metrics["td_error"] + 0 * batch.weights  # Read before write, or XLA copies all the priorities.
+    return advance_sampler(config, data, learner._replace(state=state), picks, td_error)
+
+
+@partial(jax.jit, static_argnums=0, compiler_options=devices.QUICK_TO_COMPILE)
+def measure(config: Config, learners: Learner, data: Data, step: Array) -> Metrics:
+    """The metrics of `update` on a training batch and on a held-out one, with the new state thrown away."""
+
+    def one_seed(learner: Learner, data: Data, step: Array) -> Metrics:
+        clock = Clock(step - 1, jnp.maximum(updates_before(config, step) - 1, 0), True)
+        train_key, validation_key, update_key = jax.random.split(key_for(learner.seed, "log", step), 3)
+        batches = {"": sample(config, data, learner, train_key)[0]}
+        if data.validation:
+            rows = jax.random.choice(validation_key, data.validation.rows, (config.batch_size,))
+            batches["validation_"] = gather(config, data.scale, data.validation, rows)
+        stacked = jax.tree.map(lambda *x: jnp.stack(x), *batches.values())  # so that `update` compiles once for both
+        metrics = jax.lax.map(lambda batch: update(config, learner.state, batch, update_key, clock)[1], stacked)
+        if config.standardize_reward:  # back to the user's unit
+            for power, names in config.reward_metrics.items():
+                metrics |= {name: metrics[name] / data.scale.reward**power for name in names if name in metrics}
+        return {prefix + name: x[i].mean() for i, prefix in enumerate(batches) for name, x in metrics.items()}
+
+    return each_seed(config, one_seed, learners, data, step)
+
+
+def example_table(config: Config, scale: Scale) -> Table:
+    return Table.example(scale.mean.shape, jnp.uint8 if config.encoder else jnp.float32, scale.low.size, scale.extras)
+
+
+def example_batch(config: Config, scale: Scale) -> Batch:
+    return gather(config, scale, example_table(config, scale), jnp.zeros(config.batch_size, int))
+
+
+@partial(jax.jit, static_argnums=0, compiler_options=devices.QUICK_TO_COMPILE)
+def new_learners(config: Config, data: Data) -> Learner:
+    def create(seed: Array, data: Data) -> Learner:
+        prioritized = config.sampling == "prioritized"
+        priorities = Priorities.create(jnp.ones(len(data.train.rows))) if data.train and prioritized else None
+        state = init(config, key_for(seed, "init"), example_batch(config, data.scale))
+        return Learner(seed, jnp.int32(0), state, jnp.zeros(2, int), priorities, jnp.float32(1), None)
+
+    return each_seed(config, create, jnp.array(config.seeds, jnp.uint32), data)
+
+
+def checked_shapes(config: Config, data: Data, step: int) -> Learner:
+    """The learners' shapes at `step`, once they are known to fit in memory, and to suit `act` and `update`."""
+    shapes = new_learners.eval_shape(config, data)
+    rings = new_rings.eval_shape(config, data.scale) if config.online_steps else None
+    memory.require_room_to_train((shapes, rings), data, config.n_seeds)
+    if not config.debug:  # which never traces a loss
+        batch = jax.eval_shape(partial(example_batch, config), data.scale)
+        contract.check(partial(act, config), partial(update, config), shapes.state, batch, Clock(0, 0, True))
+    return shapes._replace(ring=rings if step > config.max_steps else None)
+
+
+# ---- 5 Evaluation ----------------------------------------------------------------------------------------------------
+
+
+def evaluate(config: Config, scale: Scale, evaluator: Evaluator, states: State, step: int) -> dict[int, list[Episode]]:
+    """Each seed's scored episodes. Also films any others."""
+    played = {}
+    for index, seed in enumerate(config.seeds):
+        policy = Policy(config, jax.tree.map(itemgetter(index), states), scale, seed)
+        if config.eval_episodes:
+            with evaluator.playing(seed, step) as episodes:
+                played[seed] = play(policy, episodes)
+        for video in range(config.video_episodes):
+            with evaluator.filming(seed, step, video) as episodes:
+                play(policy, episodes)
+    return played
+
+
+def play(policy: Policy, episodes: Episodes) -> list[Episode]:
+    policy.reset()
+    while episodes.running:
+        begun = episodes.step(policy(episodes.observations))
+        policy.reset(begun)
+    return episodes.results
+
+
+def load_policy(path: str | os.PathLike, seed: int | None = None) -> Policy:
+    """The policy in a run directory or kept checkpoint. `seed` chooses among the run's seeds; by default, the first."""
+    saved = Checkpoint.read(path)
+    config, scale = saved.config(Config), Scale(**saved.scale)
+    state, seed = saved.state_of_seed(new_learners.eval_shape(config, Data(scale)), seed)
+    return Policy(config, state, scale, seed)
+
+
+class Policy:
+    """Maps a raw observation, or a batch of them, to actions in the environment's units."""
+
+    def __init__(self, config: Config, state: State, scale: Scale, seed: int) -> None:
+        self.config, self.scale, self.calls = config, scale, 0
+        constants = jax.device_put((state, scale, np.uint32(seed)))
+        self.leaves, self.structure = jax.tree.flatten(constants)  # once, since it takes longer than a small network
+        self.frames: np.ndarray | None = None  # (B, frame_stack, ...)
+        self.begun: list[int] = []
+
+    def reset(self, rows: list[int] | None = None) -> None:
+        """Starts a new episode's frame stack, in these rows of a batch or in all."""
+        if rows is None:
+            self.frames = None
+        self.begun = rows or []
+
+    def __call__(self, observation: Any) -> np.ndarray:
+        config = self.config
+        raw, single = as_batch(observation, self.scale.mean.shape, config.observation_keys, config.encoder is not None)
+        frame = self.scale.stored(config, raw)[:, None]
+        if self.frames is None or config.frame_stack == 1:
+            self.frames = frame.repeat(config.frame_stack, axis=1)
+        elif len(frame) == len(self.frames):
+            self.frames = np.concatenate([self.frames[:, 1:], frame], axis=1)
+            self.frames[self.begun] = frame[self.begun]
+        else:
+            raise InputError("The batch size has changed in mid-episode. Call policy.reset() first.")
+        self.calls, self.begun = self.calls + 1, []
+        actions = np.array(policy_actions(config, self.structure, self.leaves, self.frames, self.calls))
+        if not np.isfinite(actions).all():
+            raise DivergedError("The policy's actions are not finite")
+        return actions[0] if single else actions
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def policy_actions(config: Config, structure: Any, leaves: list[Array], frames: Array, calls: Array) -> Array:
+    state, scale, seed = jax.tree.unflatten(structure, leaves)
+    with devices.true_float32():
+        return scale.actions(act(config, state, scale.inputs(config, frames), key_for(seed, "act", calls), False))
+
+
+# ---- 6 Online training -----------------------------------------------------------------------------------------------
+
+
+def train_online(
+    config: Config,
+    learners: Learner,
+    actions: Any,
+    data: Data,
+    scale: Scale,
+    explorer: Explorer,
+    run: RunDirectory,
+    end: int,
+) -> tuple[Learner, Array]:
+    """Steps each seed's environment until `end`. `actions` are those that the block before chose, if there was one."""
+    if actions is None:  # Also after resuming, which leaves the episode that was under way unfinished.
+        learners = learners._replace(ring=learners.ring or new_rings(config, data.scale))
+        learners, actions = begin_episodes(config, learners, data.scale, scale.stored(config, explorer.begin(run.step)))
+    for step in range(run.step, end):
+        actions = np.asarray(actions)
+        require_finite([actions], config.seeds, "actions", f"at step {step + 1}")
+        try:
+            outcomes, finished = explorer.step(actions, step + 1, partial(scale.stored, config))
+        except SimulatorError:  # Nothing is wrong with what was learned until now.
+            run.log.reached(step)
+            run.save(learners)
+            raise
+        for index, steps, episode in finished:
+            run.log.explored(index, episode)
+            returns = returns_to_go(config, scale, steps, np.ones(len(steps.rewards), bool))
+            learners = learners._replace(ring=with_returns(learners.ring, index, returns))
+        updates = devices.Static(0 if step < config.max_steps + config.random_steps else config.utd)
+        learners, actions = compiled(online_step)(config, learners, data, pack(outcomes), step, updates)
+    return learners, actions
+
+
+def online_step(
+    config: Config, learners: Learner, data: Data, outcomes: Array, step: Array, updates: int
+) -> tuple[Learner, Array]:
+    """Stores what the environments just did, makes this many updates, and chooses their next actions."""
+
+    def one_seed(own: tuple[Learner, Array], data: Data, step: Array) -> tuple[Learner, Array]:
+        learner, packed = own
+        outcome = unpack(packed, learner.ring.table)
+        outcome = outcome._replace(reward=data.scale.rewards(config, outcome.reward))
+        ring = learner.ring.store(outcome, config.frame_stack, learner.top_priority)
+        learner = learner._replace(ring=ring, step=jnp.int32(step + 1))
+
+        def one_update(i: Array | int, learner: Learner, ends_step: bool = False) -> Learner:
+            return learn(config, data, learner, Clock(step, updates_before(config, step) + i, ends_step))
+
+        if updates > 1:
+            learner = jax.lax.fori_loop(0, updates - 1, one_update, learner)
+        if updates > 0:
+            learner = one_update(updates - 1, learner, ends_step=True)
+        return choose_action(config, data.scale, learner)
+
+    return each_seed(config, one_seed, (learners, outcomes), data, step)
+
+
+def updates_before(config: Config, step: Array) -> Array:
+    online = jnp.maximum(step - config.max_steps - config.random_steps, 0)
+    return jnp.minimum(step, config.max_steps) + online * config.utd
+
+
+def from_dataset(config: Config, table: Table | None, learner: Learner, key: Array) -> Array:
+    """(B,) whether each row of a batch comes from the dataset, and not from the ring."""
+    n, ring = config.batch_size, learner.ring
+    if table is None or ring is None:
+        return jnp.full(n, ring is None)
+    if config.offline_fraction is not None:
+        return jnp.arange(n) < math.floor(config.offline_fraction * n + 1e-9)
+    if learner.priorities and ring.priorities:
+        return jax.random.bernoulli(key, 1 / (1 + ring.priorities.total() / learner.priorities.total()), (n,))
+    return jax.random.randint(key, (n,), 0, len(table.rows) + ring.size) < len(table.rows)
+
+
+def choose_action(config: Config, scale: Scale, learner: Learner) -> tuple[Learner, Array]:
+    """Chooses and stores an exploring action for the observation at the ring's head."""
+    ring = learner.ring
+    act_key, random_key = jax.random.split(key_for(learner.seed, "explore", learner.step))
+    observations = scale.inputs(config, frames_at(config, ring.table, ring.head[None]))
+    action = act(config, learner.state, observations, act_key, True)
+    random = jax.random.uniform(random_key, action.shape, minval=-1)
+    action = jnp.where(learner.step < config.max_steps + config.random_steps, random, action)
+    ring = ring.with_action(jnp.clip(action, -ACTION_LIMIT, ACTION_LIMIT))
+    return learner._replace(ring=ring), scale.actions(action)[0]
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=1)
+def begin_episodes(config: Config, learners: Learner, scale: Scale, observations: Array) -> tuple[Learner, Array]:
+    def one_seed(own: tuple[Learner, Array], scale: Scale) -> tuple[Learner, Array]:
+        learner, observation = own
+        return choose_action(config, scale, learner._replace(ring=learner.ring.begin_episode(observation)))
+
+    return each_seed(config, one_seed, (learners, observations), scale)
+
+
+@partial(jax.jit, static_argnums=0)
+def new_rings(config: Config, scale: Scale) -> Ring:
+    capacity, prioritized = min(config.buffer_size, config.online_steps), config.sampling == "prioritized"
+    ring = Ring.create(example_table(config, scale), capacity, config.frame_stack, prioritized)
+    return each_seed(config, lambda _, ring: ring, jnp.zeros(config.n_seeds), ring)
+
+
+def main(arguments: list[str]) -> int:
+    return cli.run_command(arguments, Config, train, about=__doc__, shown=next(iter(RECIPES.values())))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
