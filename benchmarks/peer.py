@@ -175,6 +175,35 @@ def prepare_fql(job: Job, watch: Stopwatch) -> None:
     stand_in("ogbench", make_env_and_datasets=lambda _, env_only=False: Idle() if env_only else (Idle(), data, data))
 
 
+def count_first_update(job: Job) -> None:
+    """Ends the program at its compiled update, with a line of counts for it. Unifloral's is a scan."""
+    import h100
+    import jax
+
+    jit, scan = jax.jit, jax.lax.scan
+
+    def report(function: Callable, *arguments: Any, **switches: bool) -> None:
+        """The mean over both values of a switch, such as whether the actor moves."""
+        variants = [partial(function, **{name: x}) for name in switches for x in (False, True)] or [function]
+        counts = [h100.per_update(jit(variant).lower(*h100.on_card(arguments)), job.block) for variant in variants]
+        print(json.dumps({name: np.mean([x[name] for x in counts]) for name in counts[0]}))
+        sys.exit(0)
+
+    def counting_jit(function: Callable, **options: Any) -> Callable:
+        if getattr(function, "__name__", "") == "update":  # the FQL repository's
+            return lambda *arguments, **switches: report(function, *arguments, **switches)
+        if getattr(function, "__name__", "") == "update_n_times":  # JAX-CORL's, whose last argument is its config
+            return lambda *arguments: report(lambda *arrays: function(*arrays, arguments[-1]), *arguments[:-1])
+        return jit(function, **options)
+
+    def counting_scan(step: Callable, state: Any, *rest: Any, **options: Any) -> Any:
+        if getattr(step, "__name__", "") == "_train_step":
+            report(lambda state: scan(step, state, *rest, **options), state)
+        return scan(step, state, *rest, **options)
+
+    jax.jit, jax.lax.scan = counting_jit, counting_scan  # type: ignore[assignment]
+
+
 def run_d3rlpy(job: Job) -> None:
     """A library has no main program, so this is the call to `fit` that a user would write."""
     import d3rlpy
@@ -214,6 +243,8 @@ def main() -> None:
     job, sys.argv = Job(**json.loads(sys.argv[1])), sys.argv[2:]
     if job.peer == "d3rlpy":
         return run_d3rlpy(job)
+    if job.count:
+        count_first_update(job)
     sys.path[0] = str(Path(sys.argv[0]).parent)
     prepare = {"jax_corl": prepare_jax_corl, "unifloral": prepare_unifloral, "fql": prepare_fql}[job.peer]
     prepare(job, Stopwatch(job, wait_for_jax))

@@ -170,7 +170,7 @@ def record(env: Any, behaviour: Behaviour, rows: int) -> dict[str, Any]:
 # With the module's name in front, these are plain environments for a user's own file, and bring no settings.
 HOPPER, WALKER = "d4rl_gymnasium:hopper-medium-v2", "d4rl_gymnasium:walker2d-medium-v2"
 PROBLEMS = [
-    Problem("pendulum-expert", "tuning", "expert", "Pendulum-v1", 5000, "datasets/pendulum_expert.npz"),
+    Problem("pendulum-expert", "tuning", "expert", "Pendulum-v1", 20_000, "datasets/pendulum_expert.npz"),
     Problem("pendulum-random", "tuning", "random", "Pendulum-v1", 5000, random(2, 1), 20_000),
     Problem("slider", "tuning", "mixed", "problems:Slider-v0", 2000, sloppy_slider, 10_000),
     Problem("reach", "tuning", "mixed", "problems:Reach-v0", 2000, wandering, 10_000),

@@ -40,7 +40,7 @@ class Options(BaseModel, use_attribute_docstrings=True, extra="forbid"):
     """Only these. Unset: all of that half."""
     scripts: list[str] = ["iql", "rebrac", "fql", "ifql", "cql"]
     """Ours."""
-    seeds: list[int] = [100, 101]
+    seeds: list[int] = [100]
     """Each is a run of each contestant on each problem."""
     episodes: int = Field(20, ge=1)
     """To score a run. Every contestant starts from the same states."""
