@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
+import platformdirs
 
 QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}
 """Compiler options for code that runs so seldom that optimising it would take longer."""
@@ -38,21 +39,33 @@ def loop_options() -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
 
 
+def keep_compiled_code() -> None:
+    """Lets a repeated command skip compiling, unless the user has set up JAX's cache. Its keys include the hardware."""
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("offline-rl-jax"))
+        jax.config.update("jax_compilation_cache_max_size", 2**30)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
 def seed_mesh(n_seeds: int) -> jax.sharding.Mesh:
     """As many devices as share the seeds evenly, along an axis called "seeds"."""
     n = max(n for n in range(1, jax.local_device_count() + 1) if n_seeds % n == 0)
     return jax.sharding.Mesh(jax.local_devices()[:n], ("seeds",))
 
 
+def placement(n_seeds: int, *split: str) -> Any:
+    return jax.NamedSharding(seed_mesh(n_seeds), jax.P(*split)) if n_seeds > 1 else jax.local_devices()[0]
+
+
 def split_by_seed[Tree](tree: Tree, n_seeds: int) -> Tree:
     """Gives each device its seeds' part of every array's first axis."""
-    return jax.device_put(tree, jax.NamedSharding(seed_mesh(n_seeds), jax.P("seeds")))
+    return jax.device_put(tree, placement(n_seeds, "seeds"))
 
 
 def on_every_device[Tree](tree: Tree, n_seeds: int) -> Tree:
     """Gives each device one copy of each array, however often the tree holds it."""
     arrays = {id(x): x for x in jax.tree.leaves(tree)}
-    placed = jax.device_put(arrays, jax.NamedSharding(seed_mesh(n_seeds), jax.P()))
+    placed = jax.device_put(arrays, placement(n_seeds))
     return jax.tree.map(lambda x: placed[id(x)], tree)
 
 

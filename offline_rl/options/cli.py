@@ -23,7 +23,10 @@ def run_command[Config: Housekeeping](
     if wants_help(arguments):
         print_help(f"{about or ''}\n{USAGE}", config, shown)
         return 0
+    from offline_rl.compute.devices import keep_compiled_code  # here, since the tools' half needs no JAX
+
     exit_on_signals()
+    keep_compiled_code()
     try:
         train(config(**parse(arguments, config)))
     except InputError as error:

@@ -61,7 +61,7 @@ import numpy as np
 from flax import struct
 from pydantic import PositiveInt
 
-from offline_rl.compute import contract, debugging, devices, layers, memory
+from offline_rl.compute import contract, convolution, debugging, devices, layers, memory
 from offline_rl.compute.slices import in_slices
 from offline_rl.data import statistics
 from offline_rl.data.observations import as_batch
@@ -279,7 +279,7 @@ class Encoder(nn.Module):
         stages, blocks, outputs = ENCODERS[self.kind]
         x = x.astype(jnp.float32) / 255
         for channels in stages:
-            conv = partial(layers.conv, channels=channels, kernel=glorot().kernel)
+            conv = partial(convolution.conv, channels=channels, kernel=glorot().kernel)
             x = conv(x, pool=True)
             for _ in range(blocks):
                 x = x + conv(nn.relu(conv(nn.relu(x))))
@@ -684,13 +684,13 @@ def compiled(function: Callable) -> Any:
 
 def each_seed(config: Config, function: Callable, own: Any, *shared: Any) -> Any:
     """Maps function(own, *shared) over the leading axis of `own`. No device ever waits for another's seeds."""
-    if jax.config.jax_disable_jit and config.n_seeds == 1:
-        result = function(jax.tree.map(lambda x: jnp.asarray(x)[0], own), *shared)
-        return jax.tree.map(lambda x: jnp.asarray(x)[None], result)
-    mapped = jax.vmap(lambda own, shared: function(own, *shared), in_axes=(0, None))
-    mesh, seeds = devices.seed_mesh(config.n_seeds), jax.P("seeds")
-    sharded = jax.shard_map(mapped, mesh=mesh, in_specs=(seeds, jax.P()), out_specs=seeds, check_vma=False)
     with devices.true_float32():
+        if config.n_seeds == 1:
+            result = function(jax.tree.map(lambda x: jnp.asarray(x)[0], own), *shared)
+            return jax.tree.map(lambda x: jnp.asarray(x)[None], result)
+        mapped = jax.vmap(lambda own, shared: function(own, *shared), in_axes=(0, None))
+        mesh, seeds = devices.seed_mesh(config.n_seeds), jax.P("seeds")
+        sharded = jax.shard_map(mapped, mesh=mesh, in_specs=(seeds, jax.P()), out_specs=seeds, check_vma=False)
         return sharded(own, shared)
 
 

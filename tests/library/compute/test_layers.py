@@ -10,7 +10,7 @@ from cases import Case, assert_close
 
 import cql
 import iql
-from offline_rl.compute import layers
+from offline_rl.compute import convolution, layers
 
 
 @pytest.mark.parametrize("options", [dict(cql_lagrange=True), dict(recipe="calql", cql_importance_sample=False)])
@@ -75,5 +75,30 @@ def test_cpu_convolve_has_the_gradient_of_convolve():
 
         return *one_seed(x, w, g), *jax.vmap(one_seed)(*(jax.numpy.stack([z, z[::-1]]) for z in (x, w, g)))
 
-    for actual, expected in zip(run(layers.cpu_convolve, x, w, g), run(layers.convolve, x, w, g), strict=True):
+    for actual, expected in zip(
+        run(convolution.cpu_convolve, x, w, g), run(convolution.convolve, x, w, g), strict=True
+    ):
         assert_close(actual, expected, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(2, 6, 8, 3), (12, 7, 5, 3), (1, 1, 2, 3)])
+def test_pooled_convolutions_and_their_gradients_are_flaxs(shape):
+    class Ours(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return convolution.conv(x, 4, nn.initializers.lecun_normal(), pool=True)
+
+    class Flaxs(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.max_pool(nn.Conv(4, (3, 3))(x), (3, 3), (2, 2), "SAME")
+
+    x = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    params = jax.jit(Flaxs().init)(jax.random.key(0), x)
+
+    def results(module):
+        gradient = jax.value_and_grad(lambda params, x: jax.numpy.sin(module.apply(params, x)).sum(), (0, 1))
+        return jax.tree.leaves(jax.jit(gradient)(params, x))
+
+    for ours, theirs in zip(results(Ours()), results(Flaxs()), strict=True):
+        assert_close(ours, theirs, tolerance=1e-5)
