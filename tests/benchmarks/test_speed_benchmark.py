@@ -95,8 +95,8 @@ def test_rows_are_chosen_by_name_kind_and_device():
         return [row.name for row in speed.select(speed.Options(**options), on_cpu)]
 
     assert names(False) == list(ROWS) and "seeds_iql" not in names(True)
-    assert names(True, rows="experiment,cql") == ["cql", "experiment_iql"]
-    assert names(True, rows="seeds") == ["seeds_iql", "seeds_fql"]
+    assert names(True, rows=["experiment", "cql"]) == ["cql", "experiment_iql"]
+    assert names(True, rows=["seeds"]) == ["seeds_iql", "seeds_fql"]
 
 
 @pytest.mark.parametrize("argument", ["rows=iqll", "fql=nowhere", "precisions=float16", "repeat=3", "repeats=0"])

@@ -62,7 +62,8 @@ def run_report(*options):
     assert report.main(["runs", *options]) == 0
     finals = {}
     for row in csv.DictReader(Path("report/scores.csv").read_text().splitlines()):
-        finals.setdefault((row["method"], row["task"]), []).append(float(row["value"]))
+        if row["value"]:  # A seed that diverged has none.
+            finals.setdefault((row["method"], row["task"]), []).append(float(row["value"]))
     return Path("report/report.md").read_text(), finals
 
 
@@ -289,8 +290,8 @@ def test_diverged_seeds_are_marked_wherever_their_methods_score_goes(drawn):
 
 def test_cut_episodes_are_marked_as_off_the_protocol(drawn):
     fake(HOPPER, max_traj_length=50)
-    assert "max_traj_length=50" in run_report("metrics=")[0].partition("## Runs")[0]
-    assert "max_traj_length=50" in Path("report/scores.csv").read_text()
+    assert "cut at 50 steps, which is off the protocol" in run_report("metrics=")[0]
+    assert "cut at 50 steps" in Path("report/scores.csv").read_text()
 
 
 def test_a_name_that_looks_like_a_formula_stays_text(drawn):
