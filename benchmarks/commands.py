@@ -28,7 +28,7 @@ class Plan(NamedTuple):
     seed: int = 0
     n_seeds: int = 1
     launch: bool = False  # only the first update is wanted
-    count: bool = False  # A peer's first update is counted for an H100, and not run.
+    counted: bool = False  # A peer's first update is counted for an H100, and not run.
 
 
 def command(row: Row, who: Contestant, plan: Plan, dataset: Path, folder: Path) -> list[str]:

@@ -67,7 +67,7 @@ def ours(row: Row, dataset: Path, options: list[str]) -> dict[str, float]:
 def peer(row: Row, who: Contestant, dataset: Path) -> dict[str, float]:
     """Its own main program runs until its first compiled update, which peer.py counts instead."""
     with tempfile.TemporaryDirectory() as scratch:
-        arguments = command(row, who, Plan(rate_interval=100, count=True), dataset, Path(scratch, "run"))
+        arguments = command(row, who, Plan(rate_interval=100, counted=True), dataset, Path(scratch, "run"))
         result = subprocess.run(arguments, cwd=scratch, capture_output=True, text=True)
     if result.returncode:
         raise InputError(f"{NAMES[who.name]} failed:\n{result.stderr[-2000:]}")

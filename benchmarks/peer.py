@@ -184,7 +184,7 @@ def count_first_update(job: Job) -> None:
 
     def report(function: Callable, *arguments: Any, **switches: bool) -> None:
         """The mean over both values of a switch, such as whether the actor moves."""
-        variants = [partial(function, **{name: x}) for name in switches for x in (False, True)] or [function]
+        variants = [partial(function, **{name: x}) for name in switches for x in (False, True)] or [partial(function)]
         counts = [h100.per_update(jit(variant).lower(*h100.on_card(arguments)), job.block) for variant in variants]
         print(json.dumps({name: np.mean([x[name] for x in counts]) for name in counts[0]}))
         sys.exit(0)
@@ -243,7 +243,7 @@ def main() -> None:
     job, sys.argv = Job(**json.loads(sys.argv[1])), sys.argv[2:]
     if job.peer == "d3rlpy":
         return run_d3rlpy(job)
-    if job.count:
+    if job.counted:
         count_first_update(job)
     sys.path[0] = str(Path(sys.argv[0]).parent)
     prepare = {"jax_corl": prepare_jax_corl, "unifloral": prepare_unifloral, "fql": prepare_fql}[job.peer]

@@ -46,4 +46,4 @@ def require_finite(values: Iterable[Any], seeds: Sequence[int], what: str, when:
     """Raises a DivergedError that names the first seed with a NaN or an infinity. Each array has a row per seed."""
     finite = np.all([np.isfinite(np.asarray(x)).reshape(len(seeds), -1).all(axis=1) for x in values], axis=0)
     if not finite.all():
-        raise DivergedError(f"The {what} of seed {seeds[finite.argmin()]} stopped being finite {when}.")
+        raise DivergedError(f"The {what} of seed {seeds[int(finite.argmin())]} stopped being finite {when}.")

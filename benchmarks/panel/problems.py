@@ -90,7 +90,7 @@ class Spot(Point):
 
 
 for _env, _limit in ((Slider, 50), (Reach, 40), (Detour, 40), (Spot, 20)):
-    gym.register(f"{_env.__name__}-v0", _env, max_episode_steps=_limit)
+    gym.register(f"{_env.__name__}-v0", f"{__name__}:{_env.__name__}", max_episode_steps=_limit)
 
 
 def random(bound: float, size: int) -> Behaviour:

@@ -59,7 +59,7 @@ def ours(script: str, problem: Problem, dataset: Path, seed: int, options: Optio
 def d3rlpy(algorithm: str, problem: Problem, dataset: Path, seed: int, options: Options) -> float:
     program = Path(__file__).with_name("d3rlpy_policy.py")
     command = [str(x) for x in (options.d3rlpy, program, algorithm, dataset, problem.updates, seed)]
-    settings = Housekeeping(env_name=problem.env_name, dataset=str(dataset), eval_episodes=options.episodes)
+    settings = Housekeeping.exactly(env_name=problem.env_name, dataset=str(dataset), eval_episodes=options.episodes)
     task = open_task(settings, images=np.load(dataset)["observations"].ndim == 4)
     with (
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process,

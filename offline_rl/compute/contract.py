@@ -18,7 +18,19 @@ def check(act: Callable, update: Callable, states: Any, batch: Any, clock: Any) 
         observations = jax.ShapeDtypeStruct((rows, *batch.observations.shape[1:]), batch.observations.dtype)
         actions = jax.eval_shape(lambda *x, explore=explore: act(*x, explore), state, observations, key)
         check_act(actions, (rows, *batch.actions.shape[1:]))
-    check_update(jax.eval_shape(update, state, batch, key, clock), state, len(batch.actions))
+
+    def traced(state: Any, batch: Any, key: Any) -> Any:
+        return update(state, batch._replace(extras=Extras(batch.extras)), key, clock)
+
+    check_update(jax.eval_shape(traced, state, batch, key), state, len(batch.actions))
+
+
+class Extras(dict):
+    def __missing__(self, name: str) -> None:
+        raise InputError(f"update reads batch.extras[{name!r}], so the run needs extra_keys=[{name}].")
+
+
+jax.tree_util.register_pytree_node(Extras, lambda x: ([dict(x)], None), lambda _, parts: Extras(*parts))
 
 
 def check_act(actions: Any, expected: tuple[int, ...]) -> None:

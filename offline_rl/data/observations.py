@@ -19,13 +19,13 @@ def parts_of(value: Any, keys: Keys = None, sort: bool = True) -> dict[str, Any]
             raise InputError("observation_keys is for observations that are dictionaries, and these are arrays.")
         return {}
     items = value.items() if isinstance(value, Mapping) else enumerate(value)
-    parts = {}
+    parts: dict[str, Any] = {}
     for name, part in sorted(items, key=lambda item: item[0]) if sort else items:
         inner = parts_of(part, sort=sort)
         parts |= {f"{name}/{path}": leaf for path, leaf in inner.items()} if inner else {str(name): part}
     if not keys:
         return parts
-    chosen = {}
+    chosen: dict[str, Any] = {}
     for key in keys:
         found = {path: leaf for path, leaf in parts.items() if f"{path}/".startswith(f"{key}/")}
         if not found:

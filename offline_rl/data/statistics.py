@@ -19,8 +19,8 @@ class Spaces(NamedTuple):
     extras: Arrays  # an example of each
 
 
-class Saved(Protocol):
-    """What a checkpoint's weights were trained for."""
+class Scaled(Protocol):
+    """What the library reads of a script's Scale."""
 
     @property
     def mean(self) -> np.ndarray: ...
@@ -32,7 +32,7 @@ class Saved(Protocol):
     def extras(self) -> Arrays: ...
 
 
-def spaces_of(task: Task, steps: Steps | None, saved: Saved | None) -> Spaces:
+def spaces_of(task: Task, steps: Steps | None, saved: Scaled | None) -> Spaces:
     """The environment's or, where it sets no bound, the data's. Those of `saved` weights must fit, and are kept."""
     shape = steps.observations.shape[1:] if steps else task.observation_shape
     low, high = (-np.inf, np.inf) if task.action_box is None else (task.action_box.low, task.action_box.high)

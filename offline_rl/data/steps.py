@@ -27,8 +27,8 @@ class Steps:
 
     @classmethod
     def of(cls, arrays: Arrays, ends: np.ndarray, extras: Arrays, **others: Any) -> Self:
-        columns = [arrays[key] for key in ("observations", "actions", "rewards", "terminals")]
-        return cls(*columns, ends, arrays.get("next_observations"), extras, **others)  # type: ignore[arg-type, misc]
+        required = {key: arrays[key] for key in ("observations", "actions", "rewards", "terminals")}
+        return cls(ends=ends, next_observations=arrays.get("next_observations"), extras=extras, **required, **others)
 
     def first(self, n: int) -> Steps:
         """A copy of the first n rows, which keeps none of the others in memory."""

@@ -82,7 +82,7 @@ class Housekeeping(BaseModel, use_attribute_docstrings=True):
     run_group: str = ""
     """A label for related runs, and their W&B group."""
 
-    schedules: ClassVar[Mapping[str, str]] = {}
+    schedules: ClassVar[dict[str, str]] = {}
     """Options that stretch over a phase, each with that phase's length: max_steps or online_steps."""
     fixed_by_weights: ClassVar[set[str]] = set()
     """Options that trained weights depend on, though their shapes do not show it."""

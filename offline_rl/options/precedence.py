@@ -26,7 +26,7 @@ type Lookup = Callable[[Settings], Sourced]  # a task's settings, given the opti
 def describe(task: TaskName, recipe: str, source: str | None, taken: Settings, given: Settings, tune_first: str) -> str:
     """The sentence that a run prints on its settings. `source` is what the script's `published` says of `taken`."""
     if recipe == "tuned":
-        source = source or f"chosen on a panel of small problems. To do better, tune {tune_first} first"
+        source = source or f"the script's defaults for own data. To do better, tune {tune_first} first"
     elif source is None:
         source = f"none are published for this task and recipe, so tune {tune_first} first"
     elif not task.exact and not isinstance(source, Borrowed):
@@ -47,6 +47,8 @@ def resolve(config: Housekeeping, given: Settings, lookup: Lookup) -> None:
 
     if not given.get("restore_path"):
         settings, origin = resumed_settings(model, given, lookup, resumed) if resumed else lookup(given)
+        for name in settings.keys() - model.model_fields.keys():
+            raise InputError(f"The script's RECIPES or `published` sets {name}, which is not one of its options.")
         usual = model.exactly(**settings)
     else:
         if resumed:  # It needs its source no longer.

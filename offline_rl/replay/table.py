@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from offline_rl.data.statistics import Scaled
+
 
 class Table(NamedTuple):
     """Steps in time order. Each observation is stored once, unscaled: successors and frame stacks are found by index.
@@ -24,11 +26,11 @@ class Table(NamedTuple):
     extras: dict[str, Any]
 
     @staticmethod
-    def example(shape: tuple[int, ...], dtype: Any, action_size: int, extras: dict[str, Any]) -> Table:
-        """One step of zeros, with an observation of this shape and type, and values like `extras`."""
+    def example(scale: Scaled, images: bool) -> Table:
+        """One step of zeros, in the shapes that `scale` was fitted to."""
         return Table(
-            observations=jnp.zeros((1, *shape), dtype),
-            actions=jnp.zeros((1, action_size)),
+            observations=jnp.zeros((1, *scale.mean.shape), jnp.uint8 if images else jnp.float32),
+            actions=jnp.zeros((1, scale.low.size)),
             rewards=jnp.zeros(1),
             masks=jnp.zeros(1, bool),
             returns=jnp.zeros(1),
@@ -36,7 +38,7 @@ class Table(NamedTuple):
             successors=jnp.zeros(1, int),
             ages=jnp.zeros(1, int),
             rows=jnp.zeros(1, int),
-            extras={name: jnp.zeros((1, *x.shape), x.dtype) for name, x in extras.items()},
+            extras={name: jnp.zeros((1, *x.shape), x.dtype) for name, x in scale.extras.items()},
         )
 
     def write(self, row: Array, extras: dict[str, Any] | None = None, **values: Any) -> Table:

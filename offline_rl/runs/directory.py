@@ -4,8 +4,8 @@ import json
 import re
 import secrets
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from offline_rl.compute import devices
 from offline_rl.compute.contract import FiniteWeights
+from offline_rl.compute.memory import require_room_to_train
 from offline_rl.data.arrays import Arrays
 from offline_rl.errors import DivergedError, InputError, as_input_error
 from offline_rl.options.housekeeping import Housekeeping
@@ -87,9 +88,15 @@ class RunDirectory(ExitStack):
             if (self.path / name).exists():
                 raise InputError(f"{self.path} holds {name}, but no run to resume. Choose another save_dir.")
 
-    def claim(self, task: Task, dataset: Record | None, shapes: Any) -> None:
-        """The last checks, after which the directory is this run's. `shapes` are those of the learners."""
+    def claim(self, task: Task, data: Any, dataset: Record | None, shapes: Any) -> Any:
+        """The last checks, after which the directory is this run's. `dataset` is what run.json says of `data`.
+
+        Takes the shapes that the learners will have at the end, and returns those that they have at this step.
+        """
         options, source = self.options, self.source
+        require_room_to_train(shapes, data, options.n_seeds)
+        if self.step <= options.max_steps:
+            shapes = shapes._replace(ring=None)
         device = devices.describe_devices(options.n_seeds)
         self.record = new_record(options, self.script, self.path, task, dataset, device)
         if source and self.resuming:
@@ -102,6 +109,7 @@ class RunDirectory(ExitStack):
         self.log = Logbook(options, self.path, task, source.header if source and self.resuming else None)
         if task.observation_keys:
             print(f"Observations join {', '.join(task.observation_keys)}, in this order.")
+        return shapes
 
     def fill[Learners](self, learners: Learners) -> Learners:
         """Puts in whatever `source` holds for them: everything when resuming, or else the weights."""
@@ -176,6 +184,16 @@ class RunDirectory(ExitStack):
         arrays = snapshot(learners, self.scale, weights_only=keep)
         self.background.start(partial(write_checkpoint, path, self.record | self.log.progress(), arrays))
         self.saved_at = self.saved_at if keep else time.monotonic()
+
+    @contextmanager
+    def saved_if_simulator_fails(self, learners: Any, step: int) -> Iterator[None]:
+        """Nothing is then wrong with what was learned in the `step` steps before."""
+        try:
+            yield
+        except SimulatorError:
+            self.log.reached(step)
+            self.save(learners)
+            raise
 
     def evaluate(self, play: Callable[[Any, int], dict[int, list[Episode]]], states: Any, overlap: bool) -> None:
         """Logs play(weights, step). With `overlap`, an accelerator goes on training meanwhile."""

@@ -56,7 +56,7 @@ class Episodes:
 
     def call(self, method: str, arguments: dict[int, Any]) -> dict[int, Any]:
         """The first group is this process's own, and works while the others do."""
-        busy, results = [], {}
+        busy, results = [], dict[int, Any]()
         for index, group in enumerate(self.groups):
             if share := {row: x for row, x in arguments.items() if row % len(self.groups) == index}:
                 group.send(method, share)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from offline_rl.data.steps import Steps
+from offline_rl.errors import require_finite
 from offline_rl.options.housekeeping import Housekeeping
 from offline_rl.simulators.simulator import EXPLORING, Episode, Simulator, SimulatorError
 from offline_rl.tasks.task import Task
@@ -51,6 +52,7 @@ class Explorer(ExitStack):
 
         Observations are returned as `stored` makes them.
         """
+        require_finite([actions], self.options.seeds, "actions", f"at step {step}")
         outcomes, finished = [], []
         for index, (simulator, seed) in enumerate(zip(self.simulators, self.options.seeds, strict=True)):
             try:

@@ -15,9 +15,9 @@ from d4rl_gymnasium.engine import classic_rk4, restore_convex_collisions
 
 def create(original: str, **options: Any) -> gym.Env:
     """An entry point for Gymnasium: what the entry point `original` makes, with the old physics."""
-    creator = load_env_creator(original)
+    creator: Any = load_env_creator(original)
     if original.startswith("ogbench.manipspace"):
-        return type(creator.__name__, (RobotArm, creator), {})(**options)  # type: ignore[attr-defined]
+        return type(creator.__name__, (RobotArm, creator), {})(**options)
     env = creator(**options)
     for part in (env, *vars(env).values()):  # gymnasium-robotics' mazes and kitchen hold their simulator
         if isinstance(part, MujocoEnv):

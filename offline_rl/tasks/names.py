@@ -64,3 +64,11 @@ class Borrowed(str):
 def borrowed(row: str, source: str) -> Borrowed:
     """For `published` to return as its source, when it takes the settings of `row` for another task."""
     return Borrowed(f"none are published for this task; the nearest are those of {row}, from {source}")
+
+
+FQL_PAPER = "the FQL paper (arXiv 2502.02538)"
+
+
+def tuned_by(task: TaskName) -> str:
+    """Who published the usual baselines' settings for an OGBench environment."""
+    return "chongyi-zheng/value-flows" if task.row == "cube-triple" else FQL_PAPER

@@ -62,7 +62,7 @@ def load(options: Housekeeping, images: bool, origin: Origin) -> Recording:
     if validation_path.exists():
         validation = read(name, validation_path, options.extra_keys)
         if images:
-            validation = validation.first(np.flatnonzero(validation.ends)[:VALIDATION_EPISODES][-1] + 1)
+            validation = validation.first(int(np.flatnonzero(validation.ends)[:VALIDATION_EPISODES][-1]) + 1)
     return Recording(read(name, path, options.extra_keys), hash_file(path), validation)
 
 

@@ -75,7 +75,7 @@ def with_simulator(task: Task, options: Housekeeping, make: Callable[..., gym.En
         extras = simulator.extras(options.extra_keys) if options.online_steps else {}
         if not ended and not simulator.has_time_limit and options.eval_episodes + options.video_episodes:
             require_an_end(simulator)
-        versions = simulator.env.unwrapped.versions() if options.legacy_simulator else {}  # type: ignore[attr-defined]
+        versions = simulator.env.get_wrapper_attr("versions")() if options.legacy_simulator else {}
     return dataclasses.replace(
         task,
         blueprint=blueprint,

@@ -34,6 +34,14 @@ def test_extra_columns_reach_the_losses_with_their_own_rows_offline_and_online(m
     assert iql.load_policy(run)([1]).shape == (1,)
     with pytest.raises(iql.InputError, match="has no infos/cots.*Did you mean infos/cost"):
         iql.train(iql.Config(dataset=path, extra_keys=("infos/cots",)))
+    with pytest.raises(iql.InputError, match=r"needs extra_keys=\[infos/cost\]"):
+        iql.train(iql.Config(dataset=path))
+
+
+def test_a_setting_for_a_removed_option_is_blamed_on_the_script(monkeypatch):
+    monkeypatch.setitem(iql.BUILTIN, "gone", 1)
+    with pytest.raises(iql.InputError, match="RECIPES or `published` sets gone"):
+        iql.Config()
 
 
 def test_in_debug_a_loss_sees_numbers_and_the_result_is_the_compiled_one(monkeypatch):

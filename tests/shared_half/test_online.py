@@ -101,6 +101,17 @@ def test_the_sampler_and_the_policy_build_the_same_stacks():
             np.testing.assert_array_equal(batch.observations[i], batch.next_observations[i - 1])
 
 
+@pytest.mark.parametrize("resets", [([0], [2]), (np.array([0, 2]),), ([True, False, True], [])])
+def test_a_policy_restarts_the_stacks_of_just_the_rows_that_are_reset(resets, monkeypatch):
+    config, data, _ = load(dataset=save(**rollouts("Counter-v0", 2)), frame_stack=2, normalize_state=False)
+    monkeypatch.setattr(iql, "policy_actions", lambda config, structure, leaves, frames, calls: frames[:, 0])
+    policy = iql.Policy(config, None, data.scale, 0)
+    policy(np.full((3, 1), 7))
+    for rows in resets:
+        policy.reset(rows)
+    assert policy(np.zeros((3, 1))).ravel().tolist() == [0, 7, 0]
+
+
 def test_videos_keep_every_third_frame_and_the_last_and_are_not_scored():
     options = dict(env_name="Dot-v0", encoder="impala_debug", frame_stack=2, p_aug=0.5, max_traj_length=8, utd=2)
     run = sac.train(sac.Config(online_steps=4, random_steps=2, video_episodes=1, save_dir="a #1 é", **options, **TINY))
