@@ -13,6 +13,7 @@ NAMES = {"ours": "ours", "jax_corl": "JAX-CORL", "unifloral": "Unifloral", "fql"
 SECTIONS = {
     "updates": "Updates per second",
     "launch": "Seconds from launch to the first update",
+    "relaunch": "Seconds from launch to the first update, on a repeated command",
     "evaluation": "Seconds for an evaluation of 50 episodes",
     "online": "Online steps per second",
     "experiment": "Seconds for 4 seeds, from launch to the last evaluation",
@@ -52,16 +53,24 @@ def collect(records: list[Record]) -> dict[tuple[str, str], list[Cell]]:
     return {key: list(cells.values()) for key, cells in rows.items()}
 
 
-def speedups(cells: list[Cell]) -> list[tuple[Cell, Cell, float]]:
-    """Each of our cells, the fastest peer's, and how many times as fast ours is."""
+def speedups(cells: list[Cell]) -> list[tuple[Cell, Cell, list[float]]]:
+    """Each of our cells, the fastest peer's, and how many times as fast ours is in each turn.
 
-    def speed(cell: Cell) -> float:
-        return median(cell.values) ** (1 if cell.last["section"] in RATES else -1)
+    The machine drifts, so a turn is compared with the peer's turn beside it.
+    """
+
+    def speeds(cell: Cell) -> list[float]:
+        return [value if cell.last["section"] in RATES else 1 / value for value in cell.values]
+
+    def ratios(ours: Cell, peer: Cell) -> list[float]:
+        if ours.last["began"] != peer.last["began"]:
+            return [median(speeds(ours)) / median(speeds(peer))]
+        return [a / b for a, b in zip(speeds(ours), speeds(peer), strict=False)]
 
     ours = [cell for cell in cells if cell.values and cell.last["contestant"] == "ours"]
     peers = [cell for cell in cells if cell.values and cell.last["contestant"] != "ours"]
-    best = max(peers, key=speed, default=None)
-    return [(cell, best, speed(cell) / speed(best)) for cell in ours] if best else []
+    best = max(peers, key=lambda cell: median(speeds(cell)), default=None)
+    return [(cell, best, ratios(cell, best)) for cell in ours] if best else []
 
 
 def figure(value: float) -> str:
@@ -75,10 +84,11 @@ def table_line(title: str, cell: Cell, cells: list[Cell]) -> list[str]:
     spread = f"{figure(min(cell.values))} to {figure(max(cell.values))} ({len(cell.values)})"
     if last["section"] == "updates":
         share = f"{value * last['update_flops'] / last['machine']['flops'][last['precision']]:.0%}"
-    for ours, peer, speedup in speedups(cells):
+    for ours, peer, turns in speedups(cells):
         if ours is cell:
             apart = "" if peer.last["began"] == last["began"] else ", measured apart"
-            ratio = f"**{speedup:.2f}x** {NAMES[peer.last['contestant']]}{apart}"
+            between = f" ({min(turns):.2f} to {max(turns):.2f})" if len(turns) > 1 else ""
+            ratio = f"**{median(turns):.2f}x**{between} {NAMES[peer.last['contestant']]}{apart}"
     return [title, cell.label, figure(value), spread, share, ratio]
 
 
@@ -121,7 +131,7 @@ def draw(records: list[Record], path: Path) -> None:
     from matplotlib.patches import Patch
 
     colors = {"float32": "#2a6fb0", "bfloat16": "#e08a2e"}
-    panels: dict[str, dict[str, list[tuple[Cell, Cell, float]]]] = {}
+    panels: dict[str, dict[str, list[tuple[Cell, Cell, list[float]]]]] = {}
     for (section, title), cells in collect(records).items():
         if ratios := speedups(cells):
             panels.setdefault(section, {})[title] = ratios
@@ -132,8 +142,8 @@ def draw(records: list[Record], path: Path) -> None:
     column = chart.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     for axes, (section, panel) in zip(column, panels.items(), strict=True):
         for y, ratios in enumerate(panel.values()):
-            for i, (cell, peer, ratio) in enumerate(ratios):
-                position = y + 0.4 * (i - (len(ratios) - 1) / 2)
+            for i, (cell, peer, turns) in enumerate(ratios):
+                ratio, position = median(turns), y + 0.4 * (i - (len(ratios) - 1) / 2)
                 bar = axes.barh(position, ratio, 0.38, color=colors[cell.last["precision"]])
                 axes.bar_label(bar, [f"{ratio:.2f}x {NAMES[peer.last['contestant']]}"], padding=3, fontsize=8)
         axes.set_yticks(range(len(panel)), [title.replace("; ", "\n") for title in panel], fontsize=9)

@@ -93,10 +93,13 @@ class Timer(NamedTuple):
     machine_flops: float
 
     @contextmanager
-    def start(self, plan: Plan) -> Iterator[Run]:
+    def start(self, plan: Plan, cache: str | None = None) -> Iterator[Run]:
+        """`cache` is the user's cache folder. Unless it is given, each process has an empty one."""
         with tempfile.TemporaryDirectory() as scratch, open(Path(scratch, "output"), "wb") as output:
             folder = Path(scratch, "run")
-            environment = os.environ | dict(JAX_ENABLE_COMPILATION_CACHE="false", TORCHINDUCTOR_CACHE_DIR=scratch)
+            environment = os.environ | dict(XDG_CACHE_HOME=cache or scratch, TORCHINDUCTOR_CACHE_DIR=scratch)
+            environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+            environment["JAX_ENABLE_COMPILATION_CACHE"] = str(cache is not None).lower()
             arguments, launched = command(self.row, self.who, plan, self.dataset, folder), time.perf_counter()
             process = subprocess.Popen(
                 arguments, cwd=scratch, env=environment, stdout=output, stderr=output, start_new_session=True
@@ -124,12 +127,20 @@ class Timer(NamedTuple):
         return dict(value=median(rates), rates=rates, interval=interval, first_update=first_update)
 
     def launch(self) -> dict[str, Any]:
-        """Our first log row waits for the logging code to compile, so the signal is the first kept checkpoint."""
-        signal_file = "checkpoints/step_1.msgpack"
-        with self.start(Plan(launch=True)) as run:
-            if self.who.name == "ours":
-                return dict(value=next(elapsed for elapsed in run.polls() if (run.folder / signal_file).exists()))
-            return dict(value=next(run.follow("train.csv", 0)).arrived)
+        """Our first log row waits for the logging code to compile, so the signal is the first kept checkpoint.
+
+        `repeated` is for the same command again. The peers keep no compiled code, so theirs takes as long.
+        """
+        if self.who.name != "ours":
+            with self.start(Plan(launch=True)) as run:
+                return dict(value=next(run.follow("train.csv", 0)).arrived)
+        seconds = []
+        with tempfile.TemporaryDirectory() as cache:
+            for _ in range(2):
+                with self.start(Plan(launch=True), cache) as run:
+                    kept = run.folder / "checkpoints/step_1.msgpack"
+                    seconds.append(next(elapsed for elapsed in run.polls() if kept.exists()))
+        return dict(value=seconds[0], repeated=seconds[1])
 
     def evaluation(self) -> dict[str, Any]:
         """The second one. Peers' are timed alone; ours, from outside, includes an update and a checkpoint."""

@@ -68,19 +68,21 @@ def measured(contestant, *values, section="updates", precision="float32", began=
     return [facts | {"error" if isinstance(value, str) else "value": value} for value in values]
 
 
-def test_ratios_are_of_medians_against_the_fastest_peer(tmp_path):
+def test_ratios_are_medians_over_paired_turns_against_the_fastest_peer(tmp_path):
     records = measured("ours", 60, 1, 61) + measured("ours", 90, precision="bfloat16")
     records += (
-        measured("jax_corl", 10, 20, 99) + measured("unifloral", 30) + measured("d3rlpy", "exit status 1\n.\nOops")
+        measured("jax_corl", 10, 20, 99)
+        + measured("unifloral", 30, 0.25, 40)
+        + measured("d3rlpy", "exit status 1\n.\nOops")
     )
     for contestant, seconds in dict(ours=2, jax_corl=8, unifloral=10).items():
         records += measured(contestant, seconds, section="launch")
     table = summary.markdown(records)
-    assert "| IQL | ours, float32 | 60.0 | 1.00 to 61.0 (3) | 60% | **2.00x** Unifloral |" in table
+    assert "| IQL | ours, float32 | 60.0 | 1.00 to 61.0 (3) | 60% | **2.00x** (1.52 to 4.00) Unifloral |" in table
     assert "| ours, bfloat16 | 90.0 | 90.0 to 90.0 (1) | 45% | **3.00x** Unifloral |" in table
     assert "| IQL | ours, float32 | 2.00 | 2.00 to 2.00 (1) | **4.00x** JAX-CORL |" in table
     assert "| d3rlpy, float32 | failed |" in table and "- iql, d3rlpy, float32: exit status 1: Oops" in table
-    assert "took 1.2 minutes" in table
+    assert "took 1.4 minutes" in table
     summary.draw(records, tmp_path / "chart.png")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
@@ -128,8 +130,8 @@ def fake_timer(tmp_path, source):
 
 def test_a_peer_is_timed_through_its_main_program_and_then_ended(tmp_path):
     timer = fake_timer(tmp_path, FAKE_PEER)
-    rate, launch = speed.turn(timer, speed.Options(), on_cpu=True)
-    assert (rate["section"], launch["section"]) == ("updates", "launch")
+    rate, launch, again = speed.turn(timer, speed.Options(), on_cpu=True)
+    assert (rate["section"], launch["section"]) == ("updates", "launch") and again["value"] == launch["value"]
     assert rate["value"] == np.median(rate["rates"]) and np.isfinite(launch["value"])
     with pytest.raises(ProcessLookupError):
         os.kill(int((tmp_path / "algos" / "iql.py.pid").read_text()), 0)
@@ -160,7 +162,7 @@ def test_contestants_alternate_and_an_interrupted_run_keeps_its_results(tmp_path
     assert order == ["ours", "fql", "fql", "ours", "ours"]
     table = capsys.readouterr().out
     assert speed.main(["repeats=0", "out=out"]) == 0
-    assert "**1.50x** FQL repository |" in table and capsys.readouterr().out == table
+    assert "**1.50x** (1.50 to 1.50) FQL repository |" in table and capsys.readouterr().out == table
 
     monkeypatch.setitem(MACHINE, "hardware", "another")
     assert speed.main(["out=out"]) == 2

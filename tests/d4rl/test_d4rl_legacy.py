@@ -6,7 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support import TINY, read_log
 
+import sac
 from d4rl_gymnasium import TASKS, legacy, make
 
 GYM = """
@@ -74,3 +76,11 @@ def test_episodes_are_seeded_and_their_endings_told_apart(name):
         assert (terminated, truncated, len(observations) <= TASKS[name].horizon) == (falls, not falls, falls)
         episodes.append(np.array(observations).tolist())
     assert episodes[0] == episodes[2] != episodes[1]
+
+
+def test_a_script_trains_and_evaluates_through_the_other_interpreter(stand_ins):
+    Path("gym.py").write_text(GYM.replace("action[0] < 0", "False"))
+    options = dict(env_name="hopper-medium-v2", legacy_simulator=True, max_traj_length=3, online_steps=2, **TINY)
+    run = sac.train(sac.Config(recipe="sac", **options))
+    (row,) = read_log(run, "eval")
+    assert row["return"] == pytest.approx(row["length"] / 3) and row["length"] >= 1
