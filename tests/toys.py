@@ -25,11 +25,26 @@ class Counter(gym.Env):
 
 
 class Glitchy(Counter):
-    """Its eighth step pays NaN."""
+    """Pays NaN at one step, unless the action is 0, as when it is first tried."""
+
+    def __init__(self, at=8):
+        super().__init__()
+        self.at = at
 
     def step(self, action):
         observation, reward, *rest = super().step(action)
-        return observation, np.nan if self.count == 8 else reward, *rest
+        return observation, np.nan if self.count == self.at and action.any() else reward, *rest
+
+
+class Whole(Counter):
+    """Starts with whole numbers, and goes on with halves."""
+
+    def reset(self, **options):
+        return super().reset(**options)[0].astype(int), {}
+
+    def step(self, action):
+        observation, *rest = super().step(action)
+        return observation / 2, *rest
 
 
 class Passing(Counter):
@@ -134,3 +149,5 @@ gym.register("Endless-v0", "toys:Counter")
 gym.register("Passing-v0", "toys:Passing", max_episode_steps=3)
 gym.register("Slider-v0", "toys:Slider", max_episode_steps=10)
 gym.register("OddSlider-v0", "toys:Slider", max_episode_steps=10, kwargs=dict(unit=1024, factor=1 / 64, shift=1.7e9))
+gym.register("Broken-v0", "toys:Glitchy", max_episode_steps=100, kwargs={"at": 1})
+gym.register("Whole-v0", "toys:Whole", max_episode_steps=3)

@@ -19,10 +19,11 @@ def check(act: Callable, update: Callable, states: Any, batch: Any, clock: Any) 
         actions = jax.eval_shape(lambda *x, explore=explore: act(*x, explore), state, observations, key)
         check_act(actions, (rows, *batch.actions.shape[1:]))
 
-    def traced(state: Any, batch: Any, key: Any) -> Any:
-        return update(state, batch._replace(extras=Extras(batch.extras)), key, clock)
+    def traced(state: Any, batch: Any, key: Any, count: jax.Array) -> Any:
+        batch = batch._replace(extras=Extras(batch.extras))
+        return update(state, batch, key, clock._replace(step=count, updates=count))
 
-    check_update(jax.eval_shape(traced, state, batch, key), state, len(batch.actions))
+    check_update(jax.eval_shape(traced, state, batch, key, 0), state, len(batch.actions))
 
 
 class Extras(dict):

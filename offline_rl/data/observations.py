@@ -52,7 +52,7 @@ def as_batch(observation: Any, shape: tuple[int, ...], keys: Keys, images: bool)
         elif isinstance(observation, Mapping):
             observation = as_array(observation, keys, rows=len(np.atleast_1d(parts[0])))
     array = np.atleast_1d(observation)
-    if images and array.shape[-3:] != shape:
+    if images and len(shape) == 3 and array.shape[-3:] != shape:
         array = channels_last(array, array.shape[-3:])
     if shape not in (array.shape, array.shape[1:]):
         raise InputError(f"The policy takes observations of shape {shape}, not {np.shape(observation)}.")

@@ -69,7 +69,7 @@ def resumed_settings(model: type[Housekeeping], given: Settings, lookup: Lookup,
     chosen = {name: saved[name] for name in run.header["replaced"]}
     today = model.exactly(**lookup(chosen).settings | chosen)
     earlier = {name: saved[name] for name, value in today if name not in REPORTING and saved[name] != value}
-    if not earlier:
+    if not earlier and run.header["step"] <= saved["max_steps"]:  # Going online may yet bring its own settings.
         return lookup(given)
     recipe = {name: saved[name] for name in saved.keys() & {"recipe"}}
     kept = {name: value for name, value in saved.items() if name not in chosen and name not in REPORTING}
@@ -94,6 +94,8 @@ def restored_settings(model: type[Housekeeping], given: Settings, lookup: Lookup
     online = {name: settings[name] for name in sorted(untouched & settings.keys())}
     online = {name: value for name, value in online.items() if value != offline.get(name)}
     dropped = REPORTING - {"data_dir", "eval_episodes", "allow_outliers"} | {"max_steps", "online_steps"}
+    if any(given[name] != saved[name] for name in task):
+        dropped.add("literal_data")  # It was for the data that the run began with.
     kept = {name: value for name, value in saved.items() if name not in dropped}
     origin = ", ".join([f"those of {given['restore_path']}", *(f"{name}={value}" for name, value in online.items())])
     return Sourced(settings | kept | task | online, origin)

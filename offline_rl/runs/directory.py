@@ -97,6 +97,8 @@ class RunDirectory(ExitStack):
         require_room_to_train(shapes, data, options.n_seeds)
         if self.step <= options.max_steps:
             shapes = shapes._replace(ring=None)
+        if source:
+            resuming.require_same_keys(source, task.observation_keys)
         device = devices.describe_devices(options.n_seeds)
         self.record = new_record(options, self.script, self.path, task, dataset, device)
         if source and self.resuming:
@@ -120,7 +122,7 @@ class RunDirectory(ExitStack):
         before = self.source.header if self.source and self.resuming else {}
         self.source, self.scale, self.saved_at = None, scale, time.monotonic()
         if self.resuming and self.step == self.options.total_steps and not self.log.needs_evaluation():
-            print(f"{self.path} is finished, and stays as it is. restore_path with max_steps=0 evaluates it again.")
+            print(f"{self.path} is finished. To evaluate it again, give it as restore_path, with no steps.")
             return self.log
         if not self.record.items() <= before.items():
             self.save(learners)  # first of all files, so that whatever a kill leaves can be resumed
@@ -191,8 +193,10 @@ class RunDirectory(ExitStack):
         try:
             yield
         except SimulatorError:
-            self.log.reached(step)
-            self.save(learners)
+            if step > self.step:
+                self.end_block(learners.state, step)
+            if step > self.options.max_steps:  # Before any online step, the last checkpoint has it all.
+                self.save(learners)
             raise
 
     def evaluate(self, play: Callable[[Any, int], dict[int, list[Episode]]], states: Any, overlap: bool) -> None:

@@ -55,7 +55,7 @@ def installed_versions() -> dict[str, str]:
 def continued(record: Record, before: Record) -> Record:
     """The record of a run that goes on from the checkpoint header `before`. `earlier` keeps what was different then."""
     different = {name: before[name] for name in MAY_DIFFER if before.get(name, record[name]) != record[name]}
-    for name in ("eval_episodes", "dataset"):
+    for name in ("eval_episodes", "max_traj_length", "dataset"):
         if before["config"][name] != record["config"][name]:
             different.setdefault("config", {})[name] = before["config"][name]
     earlier = list(before["earlier"])

@@ -25,7 +25,7 @@ def require_same_run(saved: Checkpoint, new: Housekeeping, script: Path) -> None
     if identify(old.env_name, old.dataset) == identify(new.env_name, new.dataset):
         free.add("dataset")  # It may move, since it is compared by its hash.
     if step <= min(old.max_steps, new.max_steps):
-        free.add("max_steps")
+        free |= {"max_steps", "max_traj_length"}  # So far, simulators have only evaluated.
     changed = [f"{name}={value}" for name, value in old if name not in free and getattr(new, name) != value]
     if changed:
         raise InputError(f"{folder} holds a run with {', '.join(changed)}, which cannot change. {WAY_OUT}")
@@ -37,3 +37,9 @@ def require_same_data(saved: Checkpoint, dataset: Record | None) -> None:
     before = saved.header["dataset"]
     if before and dataset and before["sha256"] != dataset["sha256"]:
         raise InputError(f"The dataset has changed since {saved.path.parent} began: its sha256 differs.")
+
+
+def require_same_keys(saved: Checkpoint, keys: tuple[str, ...]) -> None:
+    before = tuple(saved.header["observation_keys"])
+    if before and keys and before != keys:
+        raise InputError(f"{saved.path} was trained with observation_keys=[{','.join(before)}], in that order.")

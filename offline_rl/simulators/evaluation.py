@@ -32,6 +32,8 @@ class Episodes:
         self.finished: dict[int, Episode] = {}
         first = self.reset(list(self.running))
         self.observations = np.stack([first[row] for row in self.running])
+        if self.observations.dtype != np.uint8:  # A step may return finer numbers than the reset did.
+            self.observations = self.observations.astype(np.float64)
 
     def step(self, actions: np.ndarray) -> list[int]:
         """Returns the rows in which a new episode has begun."""

@@ -70,7 +70,9 @@ class Simulator:
     def is_self_contained(self) -> bool:
         """Whether it is known to keep no state outside itself. OGBench's teleports draw from NumPy's generator."""
         known = re.match(r"(gymnasium\.envs\.(mujoco|classic_control)|d4rl_gymnasium|ogbench)\.", self.maker)
-        return bool(known) and "teleport" not in self.blueprint.name
+        wrappers = [wrapper.entry_point for wrapper in self.env.spec.additional_wrappers] if self.env.spec else []
+        stock = all(wrapper.startswith(("gymnasium.", "offline_rl.")) for wrapper in wrappers)
+        return bool(known) and stock and "teleport" not in self.blueprint.name
 
     def reset(self, *entropy: int) -> np.ndarray:
         seed = int(np.random.SeedSequence(entropy).generate_state(1)[0] >> 1)
@@ -101,7 +103,7 @@ class Simulator:
         if observation.dtype.kind == "f" and not np.abs(observation).max() < 3e38:
             raise SimulatorError(f"{self.blueprint.name} returned an observation that is not finite")
         if not self.blueprint.images:
-            return observation
+            return observation if observation.dtype.kind == "f" else observation.astype(np.float64)
         image = observation if self.blueprint.literal else channels_last(observation, observation.shape)
         return stored_type(image, True, self.blueprint.name)
 

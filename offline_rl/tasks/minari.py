@@ -111,7 +111,8 @@ def load(dataset: Any, options: Housekeeping, images: bool, origin: Origin) -> R
     size = dataset.total_steps * gym.spaces.flatdim(space) * (1 if images else 4)
     require_memory(name, on_host=4 * size, on_device=size)  # The host holds successors, and each array twice.
 
-    episodes, offset = [], origin
+    episodes, unshifted = [], []
+    offset = origin
     with as_input_error(f"Cannot read the Minari dataset {name}. If a download left it, delete it."):
         for episode in dataset.iterate_episodes():
             n, source = len(episode.actions), f"{name}, episode {episode.id}"
@@ -121,7 +122,10 @@ def load(dataset: Any, options: Housekeeping, images: bool, origin: Origin) -> R
             if images and not options.literal_data:
                 frames = channels_last(frames, frames.shape[1:])
             if frames.dtype != np.uint8:
-                offset = choose_origin(frames) if offset is None else offset
+                if offset is None or np.size(offset) not in (1, frames[0].size):
+                    offset = choose_origin(frames)
+                if np.any(offset):
+                    unshifted.append(frames.astype(np.float32))
                 frames = (frames - offset).astype(np.float32)
             columns = dict(observations=frames[:-1], next_observations=frames[1:], actions=episode.actions)
             columns |= dict(rewards=episode.rewards, terminals=episode.terminations, timeouts=np.arange(n) == n - 1)
@@ -131,6 +135,9 @@ def load(dataset: Any, options: Housekeeping, images: bool, origin: Origin) -> R
     steps = Steps.of(arrays, arrays["timeouts"], extras, origin=0.0 if frames.dtype == np.uint8 else offset)
     if not local_id(name).startswith(PUBLISHED):
         require_plausible(steps, options, name, bounded=True)
+    if unshifted:  # The hash is that of the data, whatever its origin.
+        arrays["observations"] = np.concatenate([frames[:-1] for frames in unshifted])
+        arrays["next_observations"] = np.concatenate([frames[1:] for frames in unshifted])
     return Recording(steps, hash_arrays(arrays))
 
 

@@ -11,7 +11,7 @@ import gymnasium as gym
 from offline_rl.data.own_files import load_own_file
 from offline_rl.errors import InputError, as_input_error, did_you_mean
 from offline_rl.options.housekeeping import Housekeeping
-from offline_rl.simulators.making import RENDERING_HELP, make_env, prepare_rendering
+from offline_rl.simulators.making import RENDERING_HELP, find_spec, make_env, prepare_rendering
 from offline_rl.tasks import d4rl, minari, ogbench, pendulum
 from offline_rl.tasks.names import identify, is_environment
 from offline_rl.tasks.task import Task, with_simulator
@@ -40,7 +40,7 @@ def open_task(options: Housekeeping, images: bool) -> Task:
             return d4rl.open_benchmark(options, images)
         if benchmark == "ogbench":
             return ogbench.open_benchmark(options, images)
-        return with_simulator(task, options, partial(make_env, name))
+        return with_simulator(task, options, partial(make_env, find_spec(name)))  # which a worker may not know
 
 
 def check_name(options: Housekeeping) -> None:

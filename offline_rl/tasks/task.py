@@ -57,7 +57,8 @@ class Task:
                     f"The data's actions have {action_size} numbers, but {self.name}'s have {self.action_box.low.size}."
                 )
             check_images(self.images, expected)
-            steps.convert_observations(expected, self.images, origin)
+            fits = np.size(origin) in (1, np.prod(expected))  # If a checkpoint's does not, `spaces_of` will say so.
+            steps.convert_observations(expected, self.images, origin if fits else None)
         return recording
 
 

@@ -139,3 +139,15 @@ def test_a_bad_step_is_blamed_on_the_environment_and_the_run_resumes(capsys):
 def test_online_training_runs_without_assertions():
     process = launch("-O", ROOT / "sac.py", "online_steps=3", "random_steps=1", "hidden_dims=4", "eval_episodes=0")
     assert "3/3" in process.communicate()[1] and process.returncode == 0
+
+
+def test_a_run_whose_very_first_online_step_fails_stays_resumable(capsys):
+    arguments = ["env_name=toys:Broken-v0", "online_steps=5", "hidden_dims=8", "eval_episodes=0", "save_dir=run"]
+    for _ in range(2):
+        assert sac.main(arguments) == 1 and "reward nan at step 1 " in capsys.readouterr().err
+
+
+def test_a_short_sac_run_keeps_its_random_steps_when_it_is_extended():
+    options = dict(env_name="Counter-v0", hidden_dims=(8,), eval_episodes=0, save_dir="run")
+    sac.train(sac.Config(online_steps=10, **options))
+    assert sac.Config(online_steps=30, **options).random_steps == 1

@@ -57,3 +57,9 @@ def test_a_users_own_reward_scale_multiplies_the_raw_reward():
 def test_benchmarks_and_runs_without_data_keep_raw_rewards():
     for task in (dict(env_name="hopper-medium-v2"), dict(env_name="Hopper-v5", max_steps=0, online_steps=9), {}):
         assert not cql.Config(**task).standardize_reward
+
+
+@pytest.mark.parametrize("setting", [dict(standardize_reward=False), dict(reward_scale=2), dict(normalize_reward=True)])
+def test_a_forks_recipe_can_choose_its_own_rewards(setting, monkeypatch):
+    monkeypatch.setitem(cql.RECIPES, "tuned", setting)
+    assert not cql.Config(dataset="x.npz").standardize_reward

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import SCRIPTS, read_log, script
+from support import SCRIPTS, read_log, save, script
 
 import iql
 
@@ -52,3 +52,12 @@ def test_a_format_2_run_acts_as_it_did_and_goes_on():
     np.testing.assert_allclose(iql.load_policy("iql")([1.7e9 + 2]), expected, rtol=1e-4, atol=1e-6)
     assert iql.main(Path("command.txt").read_text().replace("online_steps=4", "online_steps=6").split()) == 0
     assert [row["step"] for row in read_log("iql")] == [2, 6, 8]
+
+
+def test_restoring_reads_other_data_as_today_and_names_data_of_another_width():
+    assert iql.Config(restore_path=FOLDER / "iql").literal_data
+    assert not iql.Config(restore_path=FOLDER / "iql", dataset="other.npz").literal_data
+    wide = save(observations=np.ones((4, 3)), actions=np.zeros(4), rewards=np.ones(4), terminals=np.ones(4))
+    options = dict(restore_path=FOLDER.with_name("format_2") / "iql", env_name=None, extra_keys=())
+    with pytest.raises(iql.InputError, match=r"checkpoint is for observations \(1,\)"):
+        iql.train(iql.Config(dataset=wide, **options))

@@ -85,9 +85,11 @@ def test_an_extended_run_records_the_versions_and_the_code_of_both_parts(options
     Path("rebrac.py").write_bytes((ROOT / "rebrac.py").read_bytes() + b"# edited")
     monkeypatch.setattr(rebrac, "__file__", "rebrac.py")
     monkeypatch.setattr(importlib.metadata, "version", lambda package: "99")
+    options |= dict(max_traj_length=4)
     second = json.loads((train(options, save_dir="run") / "run.json").read_text())
     assert second["versions"]["mujoco"] == "99" and second["script_sha256"] != first["script_sha256"]
-    assert second["earlier"] == [dict(until_step=7, versions=first["versions"], script_sha256=first["script_sha256"])]
+    earlier = {name: first[name] for name in ("versions", "script_sha256")}
+    assert second["earlier"] == [dict(until_step=7, config=dict(max_traj_length=5), **earlier)]
 
 
 def test_a_fork_cannot_take_over_a_run_but_can_start_from_it(options, monkeypatch):

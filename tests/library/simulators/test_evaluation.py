@@ -50,3 +50,14 @@ def test_the_environments_of_minaris_datasets_start(name):
         before = env.reset(seed=0)[0]["observation"].copy()
         after = env.step(np.full(env.action_space.shape, 0.5))[0]["observation"]
     assert np.isfinite(after).all() and (after != before).any()
+
+
+def test_a_users_own_registration_of_a_stock_simulator_reaches_the_workers():
+    gym.register("Short-v0", "gymnasium.envs.mujoco.half_cheetah_v5:HalfCheetahEnv", max_episode_steps=4)
+    assert [episode["length"] for episode in play(task_of("Short-v0"), [RemoteGroup], 1, episodes=1)] == [4]
+
+
+def test_observations_keep_their_fractions_after_a_reset_to_whole_numbers():
+    pool = Episodes([Group(task_of("Whole-v0").blueprint)], 1, 0, [0])
+    pool.step(np.zeros((1, 1)))
+    assert pool.observations.tolist() == [[0.5]]

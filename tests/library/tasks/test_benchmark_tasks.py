@@ -229,6 +229,9 @@ def test_minari_data_and_its_live_environment_are_flattened_alike(name, scores, 
     assert Simulator(iql.open_task(config, False).blueprint).reset(0).tolist() == [1, 2, 3, 0]
 
     run = train(env_name=name)
+    assert json.loads((run / "run.json").read_text())["dataset"]["sha256"] == facts["sha256"]
+    with pytest.raises(iql.InputError, match=r"trained with observation_keys=\[goal/a,goal/z,observation\]"):
+        train(restore_path=run, observation_keys=("observation", "goal"))
     assert [(row["return"], row["score"]) for row in read_log(run, "eval")] == [(3, score)]
     policy = iql.load_policy(run)
     assert policy(gym.make("Maze-v0").reset()[0]).tolist() == policy([1, 2, 3, 0]).tolist()
