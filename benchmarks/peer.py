@@ -122,7 +122,7 @@ def stand_in_d4rl(job: Job, on_reset: Callable[[], None]) -> None:
         import gymnasium
 
         one = partial(gymnasium.make, job.env_name)  # gym.vector.make gives each simulator a process
-        return OldEnv(gymnasium.vector.AsyncVectorEnv([one] * num_envs) if num_envs else one())
+        return OldEnv(gymnasium.vector.AsyncVectorEnv([one] * num_envs, context="fork") if num_envs else one())
 
     stand_in("gym", Env=OldEnv, make=make, vector=SimpleNamespace(make=make))
     stand_in("d4rl", qlearning_dataset=lambda _: data, get_normalized_score=lambda _, returns: returns)
