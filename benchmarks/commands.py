@@ -38,7 +38,8 @@ def command(row: Row, who: Contestant, plan: Plan, dataset: Path, folder: Path) 
     if who.name == "d3rlpy":
         job |= dict(algorithm=row.algorithm, hidden=list(row.hidden), batch=row.batch)  # type: ignore[arg-type]
         return [str(who.path), str(HERE / "peer.py"), json.dumps(job)]
-    block, arguments = {"jax_corl": jax_corl, "unifloral": unifloral, "fql": fql}[who.name](row, who.path, plan)
+    program = {"jax_corl": jax_corl, "unifloral": unifloral, "fql": fql, "qc": qc}[who.name]
+    block, arguments = program(row, who.path, plan)
     return [sys.executable, str(HERE / "peer.py"), json.dumps(job | dict(block=block)), *arguments]
 
 
@@ -52,6 +53,10 @@ def ours(row: Row, who: Contestant, plan: Plan, dataset: Path, folder: Path) -> 
     numbers |= dict(eval_interval=plan.eval_interval, eval_episodes=plan.episodes)
     if row.kind != "experiment":  # which logs and saves as usual
         numbers |= dict(log_interval=plan.rate_interval, save_interval=NEVER)
+    if row.chunk > 1:
+        numbers |= dict(horizon_length=row.chunk)
+    if row.best_of:
+        options |= dict(actor_type="best_of_n", num_samples=row.best_of)
     if plan.launch:
         numbers |= dict(keep_interval=1)
     pixels = f"encoder=impala_small frame_stack={FRAME_STACK} p_aug={P_AUG}" if row.task is PIXELS else ""
@@ -92,3 +97,12 @@ def fql(row: Row, path: Path, plan: Plan) -> tuple[int, list[str]]:
     if row.task is PIXELS:
         options += f" --agent.encoder=impala_small --frame_stack={FRAME_STACK} --p_aug={P_AUG} --buffer_size=1"
     return 1, [str(path / "main.py"), f"--agent={path / 'agents' / row.algorithm}.py", *options.split()]
+
+
+def qc(row: Row, path: Path, plan: Plan) -> tuple[int, list[str]]:
+    """It grew out of the FQL repository, and takes the same options."""
+    _, (program, _, *shared) = fql(row, path, plan)
+    options = f"--horizon_length={row.chunk} --start_training={row.chunk}"
+    if row.best_of:
+        options += f" --agent.actor_type=best-of-n --agent.actor_num_samples={row.best_of}"
+    return 1, [program, f"--agent={path / 'agents/acfql.py'}", *shared, *options.split()]

@@ -20,7 +20,9 @@ def impala_small(side: int, channels: int) -> list[int]:
     return costs + layers(side**2 * channels, 512)
 
 
-def update_flops(algorithm: str, hidden: tuple[int, ...], batch: int, observation: tuple[int, ...], action: int) -> int:
+def update_flops(
+    algorithm: str, hidden: tuple[int, ...], batch: int, observation: tuple[int, ...], action: int, best_of: int = 0
+) -> int:
     """Two critics, which share their encoder. A forward pass that two losses could share counts once."""
     encoder = impala_small(*observation[1:]) if len(observation) == 3 else []
     features = 512 if encoder else observation[0]
@@ -39,6 +41,8 @@ def update_flops(algorithm: str, hidden: tuple[int, ...], batch: int, observatio
     gaussian = trained(0, 2 * action) + forward(0, 2 * action) + q_gradient
     flow = trained(action + 1, action)
     euler = EULER_STEPS * sum(layers(features + action + 1, *hidden, action))
+    if best_of:  # Each sample follows the flow, and is scored.
+        return batch * (critics + flow + best_of * (euler + forward(action, 1, 2)))
     others = {
         "iql": value + trained(0, action),
         "ifql": value + flow,

@@ -21,6 +21,7 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 
 import h100
 import jax
+import numpy as np
 from commands import Contestant, Plan, command
 from pydantic import BaseModel, DirectoryPath
 from rows import ROWS, Row
@@ -41,6 +42,8 @@ class Options(BaseModel, extra="forbid", use_attribute_docstrings=True):
     """A checkout of EmptyJackson/unifloral."""
     fql: DirectoryPath | None = None
     """A checkout of seohongpark/fql."""
+    qc: DirectoryPath | None = None
+    """A checkout of ColinQiyangLi/qc."""
     rows: list[str] = []
     """Of the speed benchmark's update and online rows. Unset: all."""
     options: list[str] = []
@@ -60,7 +63,8 @@ def ours(row: Row, dataset: Path, options: list[str]) -> dict[str, float]:
             return h100.per_update(script.compiled(script.train_offline).lower(config, *shapes, length), length)
         learners = learners._replace(ring=script.new_rings.eval_shape(config, data.scale))
         outcomes = pack([Outcome(0, 0, 0, 0, data.scale.mean, data.scale.mean, {})] * config.n_seeds)
-        shapes, updates = h100.on_card((learners, data, outcomes, 0)), devices.Static(config.utd)
+        chunks = np.zeros((config.n_seeds, config.chunk_length, row.task.action), np.float32)
+        shapes, updates = h100.on_card((learners, data, outcomes, chunks, 0)), devices.Static(config.utd)
         return h100.per_update(script.compiled(script.online_step).lower(config, *shapes, updates), updates)
 
 

@@ -72,9 +72,10 @@ def stand_in(name: str, **attributes: Any) -> None:
 
 
 def stand_in_wandb(log: Callable[..., None]) -> None:
-    idle = dict.fromkeys(("init", "finish", "Settings"), lambda *_, **__: None)
+    run = SimpleNamespace(project="speed", url="", save=lambda _: None)
+    idle = dict.fromkeys(("init", "finish", "Settings"), lambda *_, **__: run)
     media = {name: type(name, (), {}) for name in ("Image", "Video", "Histogram")}
-    stand_in("wandb", log=log, run=SimpleNamespace(project="speed"), **idle, **media)
+    stand_in("wandb", log=log, run=run, **idle, **media)
 
 
 def watch_progress_bar(watch: Stopwatch) -> None:
@@ -175,6 +176,11 @@ def prepare_fql(job: Job, watch: Stopwatch) -> None:
     stand_in("ogbench", make_env_and_datasets=lambda _, env_only=False: Idle() if env_only else (Idle(), data, data))
 
 
+def prepare_qc(job: Job, watch: Stopwatch) -> None:
+    stand_in("envs.robomimic_utils", is_robomimic_env=lambda _: False)
+    prepare_fql(job, watch)
+
+
 def count_first_update(job: Job) -> None:
     """Ends the program at its compiled update, with a line of counts for it. Unifloral's is a scan."""
     import h100
@@ -246,7 +252,7 @@ def main() -> None:
     if job.counted:
         count_first_update(job)
     sys.path[0] = str(Path(sys.argv[0]).parent)
-    prepare = {"jax_corl": prepare_jax_corl, "unifloral": prepare_unifloral, "fql": prepare_fql}[job.peer]
+    prepare = dict(jax_corl=prepare_jax_corl, unifloral=prepare_unifloral, fql=prepare_fql, qc=prepare_qc)[job.peer]
     prepare(job, Stopwatch(job, wait_for_jax))
     runpy.run_path(sys.argv[0], run_name="__main__")
 

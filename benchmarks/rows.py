@@ -42,20 +42,23 @@ FRAME_STACK = 3
 
 class Row(NamedTuple):
     name: str
-    kind: Literal["updates", "online", "evaluation", "experiment", "seeds"]
+    kind: Literal["updates", "online", "launch", "evaluation", "experiment", "seeds"]
     algorithm: str
     hidden: tuple[int, ...]
     task: Task
     peers: str
     options: str = ""  # ours, to match the peers' networks and losses
     batch: int = 256
-    launch: bool = False  # whether to time the first update too
     on_cpu: bool = True  # whether it runs there without being named
+    chunk: int = 1
+    best_of: int = 0  # flow samples, where the critics choose among them
 
     @property
     def title(self) -> str:
         name = "ReBRAC" if self.algorithm == "rebrac" else self.algorithm.upper()
         task = "64x64x3 pixels" if self.task is PIXELS else self.task.env_name
+        if self.chunk > 1:
+            name = f"QC best-of-{self.best_of}" if self.best_of else f"QC-{name}"
         parts = [f"{name} {self.hidden[0]}x{len(self.hidden)}", self.batch != 256 and f"batch {self.batch}", task]
         return ", ".join(part for part in parts if part)
 
@@ -63,24 +66,32 @@ class Row(NamedTuple):
     def flops(self) -> int:
         shape = self.task.observation
         shape = (*shape[:-1], shape[-1] * FRAME_STACK) if self.task is PIXELS else shape
-        return update_flops(self.algorithm, self.hidden, self.batch, shape, self.task.action)
+        return update_flops(self.algorithm, self.hidden, self.batch, shape, self.task.action * self.chunk, self.best_of)
 
 
 SMALL, DEEP, LARGE = (256,) * 2, (256,) * 3, (512,) * 4
 ROWS = [
-    Row("cql",            "updates",    "cql",    SMALL, VECTORS, "jax_corl d3rlpy", launch=True),
-    Row("fql",            "updates",    "fql",    LARGE, VECTORS, "fql", launch=True),
+    Row("cql",            "updates",    "cql",    SMALL, VECTORS, "jax_corl d3rlpy"),
+    Row("fql",            "updates",    "fql",    LARGE, VECTORS, "fql"),
     Row("iql_large",      "updates",    "iql",    LARGE, VECTORS, "fql", "recipe=fql"),
     Row("ifql",           "updates",    "ifql",   LARGE, VECTORS, "fql"),
     Row("rebrac_large",   "updates",    "rebrac", LARGE, VECTORS, "fql", "recipe=fql"),
     Row("sac",            "updates",    "sac",    LARGE, VECTORS, "fql", "recipe=rlpd_fql"),
-    Row("iql",            "updates",    "iql",    SMALL, VECTORS, "jax_corl unifloral d3rlpy", launch=True),
+    Row("iql",            "updates",    "iql",    SMALL, VECTORS, "jax_corl unifloral d3rlpy"),
     Row("rebrac",         "updates",    "rebrac", DEEP,  VECTORS, "unifloral d3rlpy", batch=1024),
     Row("pixels",         "updates",    "fql",    LARGE, PIXELS,  "fql"),
+    Row("qc_fql",         "updates",    "fql",    LARGE, VECTORS, "qc", chunk=5),
+    Row("qc_best",        "updates",    "fql",    LARGE, VECTORS, "qc", chunk=5, best_of=32),
     Row("online_fql",     "online",     "fql",    LARGE, CUBE,    "fql", "alpha=10"),
     Row("online_sac",     "online",     "sac",    LARGE, CUBE,    "fql", "recipe=rlpd_fql q_agg=min"),
+    Row("online_qc",      "online",     "fql",    LARGE, CUBE,    "qc", chunk=5),
+    Row("launch_cql",     "launch",     "cql",    SMALL, VECTORS, "jax_corl d3rlpy"),
+    Row("launch_fql",     "launch",     "fql",    LARGE, VECTORS, "fql"),
+    Row("launch_iql",     "launch",     "iql",    SMALL, VECTORS, "jax_corl unifloral d3rlpy"),
     Row("eval_fql",       "evaluation", "fql",    LARGE, CUBE,    "fql"),
     Row("eval_ifql",      "evaluation", "ifql",   LARGE, CUBE,    "fql"),
+    Row("eval_qc_fql",    "evaluation", "fql",    LARGE, CUBE,    "qc", chunk=5),
+    Row("eval_qc_best",   "evaluation", "fql",    LARGE, CUBE,    "qc", chunk=5, best_of=32),
     Row("eval_iql",       "evaluation", "iql",    SMALL, CHEETAH, "jax_corl unifloral"),
     Row("experiment_iql", "experiment", "iql",    SMALL, CHEETAH, "jax_corl unifloral"),
     Row("experiment_fql", "experiment", "fql",    LARGE, CUBE,    "fql", "alpha=10", on_cpu=False),

@@ -9,7 +9,14 @@ from rows import ROWS
 
 Record = dict[str, Any]  # a line of measurements.jsonl
 
-NAMES = {"ours": "ours", "jax_corl": "JAX-CORL", "unifloral": "Unifloral", "fql": "FQL repository", "d3rlpy": "d3rlpy"}
+NAMES = {
+    "ours": "ours",
+    "jax_corl": "JAX-CORL",
+    "unifloral": "Unifloral",
+    "fql": "FQL repository",
+    "qc": "qc",
+    "d3rlpy": "d3rlpy",
+}
 SECTIONS = {
     "updates": "Updates per second",
     "launch": "Seconds from launch to the first update",
@@ -122,7 +129,9 @@ def markdown(records: list[Record]) -> str:
     names = dict.fromkeys(record["row"] for record in shown)
     costs = {name: sum(record["cost"] for record in shown if record["row"] == name) / 60 for name in names}
     each = ", ".join(f"{name} {cost:.1f}" for name, cost in costs.items())
-    return "\n".join([*lines, "", f"Measuring took {sum(costs.values()):.1f} minutes: {each}.", ""])
+    return "\n".join(
+        [*lines, "", f"Besides compiling for the rates, measuring took {sum(costs.values()):.1f} minutes: {each}.", ""]
+    )
 
 
 def draw(records: list[Record], path: Path) -> None:

@@ -7,8 +7,8 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from itertools import chain
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -19,7 +19,6 @@ from rows import CUBE, Row
 MIN_INTERVALS = 3  # so that their median ignores one in which something compiled
 EVALUATION_EPISODES = 50
 EXPERIMENT_SEEDS = 4
-MANY_SEEDS = 8
 
 
 class RunFailed(RuntimeError):
@@ -61,16 +60,12 @@ class Run(NamedTuple):
 
 
 def steady_rates(lines: Iterable[Line], interval: int, seconds: float) -> list[float]:
-    """Steps per second in each interval after the warm-up, until they cover `seconds`."""
-    rates, start, previous = [], 0, 0
+    """Steps per second in each interval, until they cover `seconds`."""
+    rates = []
     for line in lines:
-        if previous >= interval:
-            rates.append(float(line.values["steps_per_second"]))
-            if len(rates) >= MIN_INTERVALS and (line.step - start) / median(rates) >= seconds:
-                break
-        else:
-            start = line.step
-        previous = line.step
+        rates.append(float(line.values["steps_per_second"]))
+        if len(rates) >= MIN_INTERVALS and len(rates) * interval / median(rates) >= seconds:
+            break
     return rates
 
 
@@ -91,6 +86,7 @@ class Timer(NamedTuple):
     seconds: float
     timeout: float
     machine_flops: float
+    on_cpu: bool = True
 
     @contextmanager
     def start(self, plan: Plan, cache: str | None = None) -> Iterator[Run]:
@@ -98,6 +94,7 @@ class Timer(NamedTuple):
         with tempfile.TemporaryDirectory() as scratch, open(Path(scratch, "output"), "wb") as output:
             folder = Path(scratch, "run")
             environment = os.environ | dict(XDG_CACHE_HOME=cache or scratch, TORCHINDUCTOR_CACHE_DIR=scratch)
+            environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Paused contestants share a GPU's memory.
             environment.pop("JAX_COMPILATION_CACHE_DIR", None)
             environment["JAX_ENABLE_COMPILATION_CACHE"] = str(cache is not None).lower()
             arguments, launched = command(self.row, self.who, plan, self.dataset, folder), time.perf_counter()
@@ -113,18 +110,12 @@ class Timer(NamedTuple):
 
     def interval(self, n_seeds: int) -> int:
         """The steps in a third of the window, at a guess. It is even, since ReBRAC's updates come in pairs."""
-        steps = self.seconds / MIN_INTERVALS * 0.6 * self.machine_flops / (self.row.flops * n_seeds)
-        unit = 100 if steps > 100 else 2  # whole blocks of ours, where there is time for them
+        update = self.row.flops * n_seeds / (0.6 * self.machine_flops)
+        if not self.on_cpu:  # where launches take most of the time
+            update += sum(self.row.hidden) / 2048 * (2e-3 if self.row.kind == "online" else 1e-3)
+        steps = self.seconds / MIN_INTERVALS / update
+        unit = 100 if steps > 50 else 2  # whole blocks of ours, where there is time for them
         return min(max(round(steps / unit), 1) * unit, 500 if self.row.kind == "online" else 2500)
-
-    def rate(self, n_seeds: int = 1) -> dict[str, Any]:
-        interval = self.interval(n_seeds)
-        with self.start(Plan(rate_interval=interval, n_seeds=n_seeds)) as run:
-            lines = run.follow("train.csv", 0)
-            first = next(lines)
-            rates = steady_rates(chain([first], lines), interval, self.seconds)
-        first_update = first.arrived - (first.step - 1) / median(rates)  # without the rest of its block
-        return dict(value=median(rates), rates=rates, interval=interval, first_update=first_update)
 
     def launch(self) -> dict[str, Any]:
         """Our first log row waits for the logging code to compile, so the signal is the first kept checkpoint.
@@ -132,7 +123,7 @@ class Timer(NamedTuple):
         `repeated` is for the same command again. The peers keep no compiled code, so theirs takes as long.
         """
         if self.who.name != "ours":
-            with self.start(Plan(launch=True)) as run:
+            with self.start(Plan(rate_interval=2, launch=True)) as run:
                 return dict(value=next(run.follow("train.csv", 0)).arrived)
         seconds = []
         with tempfile.TemporaryDirectory() as cache:
@@ -158,6 +149,25 @@ class Timer(NamedTuple):
                 seconds.append(next(line.arrived for line in lines if line.step == plan.steps))
         return dict(value=sum(seconds), processes=seconds)
 
-    def seeds(self) -> dict[str, Any]:
-        one, many = (self.rate(n)["value"] for n in (1, MANY_SEEDS))
-        return dict(value=one / many, rates=[one, many])
+
+class Paused(ExitStack):
+    """A contestant that has compiled, and trains only in its turns. So turns are short, and side by side in time."""
+
+    def __init__(self, timer: Timer, n_seeds: int = 1) -> None:
+        super().__init__()
+        self.timer, self.n_seeds, self.interval = timer, n_seeds, timer.interval(n_seeds)
+
+    def warm_up(self) -> None:
+        self.run = self.enter_context(self.timer.start(Plan(rate_interval=self.interval, n_seeds=self.n_seeds)))
+        next(line for line in self.run.follow("train.csv", 0) if line.step >= self.interval)
+        os.killpg(self.run.process.pid, signal.SIGSTOP)
+
+    def rate(self) -> dict[str, Any]:
+        run = self.run._replace(launched=time.perf_counter())
+        written = (run.folder / "train.csv").read_text().count("\n") - 1
+        spoilt = -(-written // self.n_seeds) + 1  # The next interval holds the pause.
+        os.killpg(run.process.pid, signal.SIGCONT)
+        lines = islice(run.follow("train.csv", 0), spoilt, None)
+        rates = steady_rates(lines, self.interval, self.timer.seconds)
+        os.killpg(run.process.pid, signal.SIGSTOP)
+        return dict(value=median(rates), rates=rates, interval=self.interval)

@@ -20,14 +20,14 @@ def require_memory(what: str, on_host: int, on_device: int = 0) -> None:
             raise InputError(f"{what} needs {needed / 1e9:,.1f} GB of {place}, and {free / 1e9:,.1f} GB is free.")
 
 
-def require_room_to_train(learners: Any, data: Any, n_seeds: int) -> None:
-    """Takes arrays, or their shapes alone. Saving makes two copies of the learners on the host."""
+def require_room_to_train(learners: Any, data: Any, n_seeds: int, held: int = 1) -> None:
+    """Takes arrays, or their shapes alone. The data counts `held` times. Saving copies the learners twice."""
     from offline_rl.compute.devices import seed_mesh
 
     size, devices = size_of(learners), seed_mesh(n_seeds).devices
     copies = 3 if devices[0].platform == "cpu" else 2
     what = "Training (see buffer_size, hidden_dims and n_seeds)"
-    require_memory(what, on_host=copies * size, on_device=size // len(devices) + size_of(data))
+    require_memory(what, on_host=copies * size, on_device=size // len(devices) + held * size_of(data))
 
 
 def size_of(tree: Any) -> int:

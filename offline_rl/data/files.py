@@ -17,6 +17,7 @@ from offline_rl.errors import InputError, as_input_error, did_you_mean
 
 OBSERVATIONS = ("observations", "next_observations")
 GYMNASIUM_NAMES = {"terminals": ["terminations"], "timeouts": ["truncations"]}
+SUFFIXES = (".npz", ".hdf5", ".h5")
 BYTES_PER_ROW = 48  # of the flags, indices and returns that are derived from a file
 
 
@@ -24,11 +25,9 @@ BYTES_PER_ROW = 48  # of the flags, indices and returns that are derived from a 
 def open_file(path: Path) -> Iterator[ArrayFile]:
     import h5py
 
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Give one .npz or HDF5 file.")
     if not path.is_file():
         raise InputError(f"There is no file {path}.{did_you_mean(str(path), map(str, path.parent.glob('*')))}")
-    if path.suffix.lower() not in (".npz", ".h5", ".hdf5"):
+    if path.suffix.lower() not in SUFFIXES:
         raise InputError(f"{path} is not an .npz, .hdf5 or .h5 file.")
     with as_input_error(f"{path} is empty, cut short or damaged."):
         if path.suffix.lower() == ".npz":
@@ -60,6 +59,11 @@ class NpyColumn:
 class ArrayFile:
     def __init__(self, path: Path, entries: Mapping[str, Any], archive: zipfile.ZipFile | None = None) -> None:
         self.path, self.entries, self.archive = path, entries, archive
+        self.seams: Any = [-1]  # once it is read: the last row of each part
+
+    def each(self) -> Iterator[ArrayFile]:
+        """The parts that it is joined from."""
+        yield self
 
     def find(
         self, required: Sequence[str], optional: Sequence[str], spellings: Mapping[str, list[str]] = GYMNASIUM_NAMES
@@ -95,12 +99,16 @@ class ArrayFile:
         require_memory(f"{name} in {self.path}", on_host=math.prod(column.shape) * column.dtype.itemsize)
         return column[:].T if getattr(column, "fortran_order", False) else column[:]
 
+    def head(self, name: str, n: int) -> np.ndarray:
+        column = self.column(name)
+        return self.whole(name)[:n] if getattr(column, "fortran_order", False) else column[:n]
+
     def origin_of(self, name: str) -> np.ndarray:
         """What to measure these observations from, judged by their first rows."""
         column = self.column(name)
         if column.dtype.kind == "f" and column.dtype.itemsize <= 4:
             return np.zeros(column.shape[1:])
-        return choose_origin(self.whole(name)[:1000] if getattr(column, "fortran_order", False) else column[:1000])
+        return choose_origin(self.head(name, 1000))
 
     def read(
         self, names: dict[str, str], extra_keys: Sequence[str], origin: Any = 0.0, turn_images: bool = False
@@ -116,7 +124,7 @@ class ArrayFile:
         arrays = {}
         for key, column in columns.items():
             observed = key in OBSERVATIONS and column.shape[1:] == columns["observations"].shape[1:]
-            arrays[key] = read_column(column, origin if observed else 0.0, observed and turn_images)
+            arrays[key] = self.read_column(names[key], origin if observed else 0.0, observed and turn_images)
         arrays = checked(arrays, str(self.path))
         return arrays, {key: self.read_extra(key, len(arrays["actions"])) for key in extra_keys}
 
@@ -124,7 +132,7 @@ class ArrayFile:
         """Whole numbers and flags keep their kind, since they may serve as indices."""
         column = self.column(key)
         if column.dtype.kind == "f":
-            values = read_column(column, 0.0, False)
+            values = self.read_column(key, 0.0, False)
         else:
             stored = self.whole(key)
             values = stored.astype(stored.dtype if stored.dtype.itemsize == 1 else np.int32)
@@ -133,23 +141,26 @@ class ArrayFile:
         check_column(key, values, n, str(self.path))
         return values
 
+    def read_column(self, name: str, origin: Any, turn_images: bool) -> np.ndarray:
+        column = self.column(name)
+        n, *shape = column.shape
+        if turn_images and has_channels_first(tuple(shape)):
+            result = aligned((n, *shape[1:], shape[0]), stored_dtype(column))
+            target = np.moveaxis(result, -1, 1)
+        else:
+            result = target = aligned(column.shape, stored_dtype(column))
+        self.fill(name, target, origin)
+        return result
+
+    def fill(self, name: str, target: np.ndarray, origin: Any) -> None:
+        column, shifted = self.column(name), np.any(origin)
+        origins = np.broadcast_to(np.reshape(origin, column.shape[1:]) if shifted else 0.0, column.shape)
+        if getattr(column, "fortran_order", False):
+            target, origins = target.T, origins.T
+        for rows in slices(target):
+            with np.errstate(over="ignore"):  # `checked` reports it, with the row
+                target[rows] = column[rows] - origins[rows] if shifted else column[rows]
+
 
 def stored_dtype(column: Any) -> type:
     return np.uint8 if column.dtype == np.uint8 and len(column.shape) > 2 else np.float32
-
-
-def read_column(column: Any, origin: Any, turn_images: bool) -> np.ndarray:
-    n, *shape = column.shape
-    if turn_images and has_channels_first(tuple(shape)):
-        result = aligned((n, *shape[1:], shape[0]), stored_dtype(column))
-        target = np.moveaxis(result, -1, 1)
-    else:
-        result = target = aligned(column.shape, stored_dtype(column))
-    shifted = np.any(origin)
-    origins = np.broadcast_to(np.reshape(origin, shape) if shifted else 0.0, column.shape)
-    if getattr(column, "fortran_order", False):
-        target, origins = target.T, origins.T
-    for rows in slices(target):
-        with np.errstate(over="ignore"):  # `checked` reports it, with the row
-            target[rows] = column[rows] - origins[rows] if shifted else column[rows]
-    return result

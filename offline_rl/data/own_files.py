@@ -1,18 +1,17 @@
 """A user's own file: the usual spellings of its keys, and the ways in which it may mark episodes."""
 
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 
 from offline_rl.data.arrays import slices
 from offline_rl.data.checks import as_flags, check_column
-from offline_rl.data.files import GYMNASIUM_NAMES, ArrayFile, open_file
+from offline_rl.data.files import GYMNASIUM_NAMES, ArrayFile
+from offline_rl.data.folders import Files
 from offline_rl.data.plausibility import require_plausible
 from offline_rl.data.steps import Origin, Recording, Steps
 from offline_rl.errors import InputError
 from offline_rl.options.housekeeping import Housekeeping
-from offline_rl.system import hash_file
 
 SPELLINGS = {
     "observations": ["observation", "obs", "states", "state"],
@@ -31,18 +30,23 @@ MARKS = ("dones", "episode_index", "episode_ends", "episode_starts")
 
 def holds_images(path: str | None) -> bool:
     """Judged from the file's header. What is wrong with a file is reported when it is read."""
-    with suppress(InputError), open_file(Path(path or "")) as file:
+    if path is None:
+        return False
+    with suppress(InputError), Files.at(path).one_by_one()[0].open() as file:
         return len(file.column(file.find(["observations"], [], SPELLINGS)["observations"]).shape) == 4
     return False
 
 
-def load_own_file(path: Path, options: Housekeeping, images: bool, origin: Origin) -> Recording:
-    literal = options.literal_data
-    with open_file(path) as file:
+def load_own_file(options: Housekeeping, images: bool, files: Files, origin: Origin) -> Recording:
+    path, literal = files.path, options.literal_data
+    with files.open() as file:
         spellings = GYMNASIUM_NAMES if literal else SPELLINGS
         flags = file.find([], ("terminals", "timeouts"), spellings)
         marks = {} if literal else file.find([], MARKS, spellings)
         require_clear_ends(file, flags, marks)
+        if not (flags or marks or files.members):
+            file.find(["observations"], [], SPELLINGS)  # A file of something else gets the plainer message.
+            raise InputError(f"{path} has no terminals, timeouts or episode_index to say where its episodes end.")
         names = file.find(("observations", "actions", "rewards"), ["next_observations"], spellings) | flags
         if origin is None:
             origin = file.origin_of(names["observations"])
@@ -52,11 +56,14 @@ def load_own_file(path: Path, options: Housekeeping, images: bool, origin: Origi
         whole_actions = file.column(names["actions"]).dtype.kind != "f"
 
         n = len(arrays["actions"])
-        ends = {mark: marked_ends(file, mark, name, n) for mark, name in marks.items()}
+        ends = {
+            mark: np.concatenate([marked_ends(part, mark, name, names["actions"]) for part in file.each()])
+            for mark, name in marks.items()
+        }
     timeouts = arrays.get("timeouts", np.zeros(n, bool))
     arrays.setdefault("terminals", ends.get("dones", np.zeros(n, bool)) & ~timeouts)
     steps = Steps.of(arrays, np.any([arrays["terminals"], timeouts, *ends.values()], axis=0), extras, origin=origin)
-    steps.ends[-1] = True
+    steps.ends[file.seams] = True
     if steps.next_observations is not None and not literal:
         follow_successors(steps, steps.next_observations)
 
@@ -68,7 +75,7 @@ def load_own_file(path: Path, options: Housekeeping, images: bool, origin: Origi
     ):
         raise InputError(f"{path}: actions look discrete, which is not supported. If they are amounts, save as floats.")
     require_plausible(steps, options, str(path), bounded=bool(options.env_name))
-    return Recording(steps, hash_file(path))
+    return Recording(steps, files.sha256(), source=str(path))
 
 
 def require_clear_ends(file: ArrayFile, flags: dict[str, str], marks: dict[str, str]) -> None:
@@ -87,13 +94,11 @@ def require_clear_ends(file: ArrayFile, flags: dict[str, str], marks: dict[str, 
     if "terminals" not in flags and "dones" not in marks:
         for key in sorted(keys & {"masks", "mask", "discount", "discounts", "is_terminal", "not_done", "not_dones"}):
             raise InputError(f"{file.path} is ambiguous: {key} may mark true ends. Save those rows as terminals.")
-    if not flags and not marks:
-        file.find(["observations"], [], SPELLINGS)  # A file of something else gets the plainer message.
-        raise InputError(f"{file.path} has no terminals, timeouts or episode_index to say where its episodes end.")
 
 
-def marked_ends(file: ArrayFile, mark: str, name: str, n: int) -> np.ndarray:
+def marked_ends(file: ArrayFile, mark: str, name: str, actions: str) -> np.ndarray:
     """True on each episode's last row."""
+    n = file.column(actions).shape[0]
     values, source = file.whole(name, "biufSU" if mark == "episode_index" else "biuf"), str(file.path)
     if mark == "episode_index":
         check_column(name, values, n, source)

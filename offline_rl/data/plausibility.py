@@ -16,8 +16,8 @@ def require_plausible(steps: Steps, options: Housekeeping, source: str, bounded:
     """`bounded`: an environment limits the actions, so a wild one is clipped and sets no scale."""
     if options.literal_data:
         return
-    if not options.online_steps and not steps.rewards.any():
-        raise InputError(f"{source}: every reward is 0, so no action is better than another.")
+    if not options.shard_interval:  # which asks it of all the files together
+        require_a_reward(steps.rewards.any(), options, source)
     if options.allow_outliers or len(steps.ends) < MIN_ROWS:
         return
     require_no_padding(steps, source)
@@ -26,6 +26,11 @@ def require_plausible(steps: Steps, options: Housekeeping, source: str, bounded:
     if not bounded:
         require_no_glitch("actions", steps.actions, source, limit=4)
     require_no_glitch("rewards", steps.rewards, source, limit=10_000)
+
+
+def require_a_reward(found: bool | np.bool_, options: Housekeeping, source: str) -> None:
+    if not (found or options.online_steps):
+        raise InputError(f"{source}: every reward is 0, so no action is better than another.")
 
 
 def require_no_padding(steps: Steps, source: str) -> None:

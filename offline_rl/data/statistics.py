@@ -1,11 +1,13 @@
 """What is measured on the data: its spaces, its features' spread, its split, and the facts that run.json records."""
 
+from collections import Counter
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from offline_rl.data.arrays import Arrays, slices
-from offline_rl.data.steps import Steps
+from offline_rl.data.folders import combined
+from offline_rl.data.steps import Recording, Steps
 from offline_rl.errors import InputError
 from offline_rl.tasks.task import Task
 
@@ -32,81 +34,159 @@ class Scaled(Protocol):
     def extras(self) -> Arrays: ...
 
 
-def spaces_of(task: Task, steps: Steps | None, saved: Scaled | None) -> Spaces:
-    """The environment's or, where it sets no bound, the data's. Those of `saved` weights must fit, and are kept."""
-    shape = steps.observations.shape[1:] if steps else task.observation_shape
-    low, high = (-np.inf, np.inf) if task.action_box is None else (task.action_box.low, task.action_box.high)
-    extras = task.extras or (saved.extras if saved else {})
-    if steps:
-        low = np.where(low > -UNBOUNDED, low, steps.actions.min(axis=0).reshape(np.shape(low) or -1))
-        high = np.where(high < UNBOUNDED, high, steps.actions.max(axis=0).reshape(np.shape(high) or -1))
-        extras = {key: np.zeros(x.shape[1:], x.dtype) for key, x in steps.extras.items()}
-    for key, live in task.extras.items():
-        if live.size != extras[key].size:
-            raise InputError(f"{key} has the shape {extras[key].shape} in the data, and {live.shape} in {task.name}.")
-    if saved:
-        if (shape, np.size(low)) != (saved.mean.shape, saved.low.size):
-            raise InputError(
-                f"The checkpoint is for observations {saved.mean.shape} and {saved.low.size} actions, "
-                f"but this task has {shape} and {np.size(low)}."
-            )
-        if task.action_box is not None and (np.ravel([low, high]) != np.ravel([saved.low, saved.high])).any():
-            print(f"The restored weights keep their action bounds, {saved.low} to {saved.high}.")
-        return Spaces(saved.mean.shape, saved.low, saved.high, extras)
-    if shape is None or max(np.max(high), -np.min(low)) >= UNBOUNDED:
-        raise InputError(f"The actions of {task.name} are unbounded, and there is no data to take bounds from.")
-    return Spaces(shape, np.atleast_1d(low).astype(np.float32), np.atleast_1d(high).astype(np.float32), extras)
+class Split(NamedTuple):
+    """Rows that are transitions."""
+
+    measured: np.ndarray  # all but the held-out episodes'
+    train: np.ndarray  # as many of those as data_size allows
+    held_out: np.ndarray  # of the recording's own validation steps, if it has any and no fraction is asked for
 
 
-def moments(steps: Steps, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each feature's mean and standard deviation over these rows. One that varies only by rounding has a σ of 0."""
-    x, pieces = steps.observations, slices(steps.observations, len(rows))
-    first = x[rows[0]].astype(np.float64)  # measured from one row, a feature that never varies has exactly 0 spread
-    mean = first + sum((x[rows[piece]] - first).sum(axis=0) for piece in pieces) / len(rows)
-    std = np.sqrt(sum(((x[rows[piece]] - mean) ** 2).sum(axis=0) for piece in pieces) / len(rows))
-
-    size, value = np.abs(mean + steps.origin), first + steps.origin
-    in_float32 = np.float32(value) == value  # even if it was saved as float64
-    return mean, np.where(std > size * np.where(in_float32, 5e-7, 1e-13), std, 0)
-
-
-def shuffled_episodes(steps: Steps, rows: np.ndarray) -> np.ndarray:
-    """For each of these rows, its episode's place in a fixed shuffle of the episodes that have any."""
-    episodes = np.cumsum(np.append(False, steps.ends[:-1]), dtype=np.int32)[rows]
+def split(rows: np.ndarray, steps: Steps, validation_fraction: float, data_size: int | None) -> Split:
+    """Chooses whole episodes, in a shuffle that no seed changes. `data_size` may cut the last one short."""
+    if not len(rows):
+        raise InputError("The data holds no transition: every row ends an episode, and next_observations is missing.")
+    rows, episodes = rows.astype(np.int32), episode_of(steps, rows)
     order = np.random.default_rng(0).permutation(np.flatnonzero(np.bincount(episodes)))
+    n_held = max(round(validation_fraction * len(order)), 1) if validation_fraction else 0
+    if n_held >= len(order):
+        raise InputError(f"validation_fraction leaves none of the data's {len(order)} episodes to train on.")
     places = np.zeros(episodes[-1] + 1, np.int32)
     places[order] = np.arange(len(order))
-    return places[episodes]
+    held = places[episodes] < n_held
+    train = measured = rows[~held]
+    if data_size:
+        train = np.sort(measured[np.argsort(places[episodes[~held]], kind="stable")[:data_size]])
+    return Split(measured, train, rows[held])
 
 
-def hold_out(places: np.ndarray, fraction: float) -> np.ndarray:
-    """True for the rows of the first `fraction` of the shuffled episodes."""
-    episodes = places.max() + 1
-    held = max(round(fraction * episodes), 1) if fraction else 0
-    if held >= episodes:
-        raise InputError(f"validation_fraction leaves none of the data's {episodes} episodes to train on.")
-    return places < held
+def episode_of(steps: Steps, rows: np.ndarray) -> np.ndarray:
+    return np.cumsum(np.append(False, steps.ends[:-1]), dtype=np.int32)[rows]
 
 
-def describe(
-    steps: Steps, sha256: str, rows: np.ndarray, held_out: int, low: np.ndarray, high: np.ndarray
-) -> dict[str, Any]:
-    """Prints what the run understood of its data, and returns it for run.json."""
-    episodes = np.cumsum(np.append(False, steps.ends[:-1]), dtype=np.int32)[rows]
-    outside = (steps.actions < low.ravel()) | (steps.actions > high.ravel())
-    facts: dict[str, Any] = dict(
-        transitions=len(rows),
-        episodes=1 + int(np.count_nonzero(np.diff(episodes))),
-        sha256=sha256,
-        terminals=int(steps.terminals[rows].sum()),
-        mean_return=float(steps.episode_returns.mean()),
-        clipped_actions=float(np.count_nonzero(outside) / outside.size),
-        validation_transitions=held_out,
-    )
-    print(
-        "Data: {transitions:,} transitions ({terminals:,} terminal) in {episodes:,} episodes, and "
-        "{validation_transitions:,} held out. Mean return {mean_return:,.6g}.".format(**facts),
-        f"Observations {steps.observations.shape[1:]}, actions {low.shape}.",
-        f"{facts['clipped_actions']:.2%} of the action values were out of bounds, and are clipped.",
-    )
-    return facts
+class Moments(NamedTuple):
+    """Of each feature, in float64."""
+
+    n: int
+    mean: np.ndarray
+    variance: np.ndarray
+    example: np.ndarray  # one row
+
+    @staticmethod
+    def of(x: np.ndarray, rows: np.ndarray) -> Moments:
+        pieces = slices(x, len(rows))
+        first = x[rows[0]].astype(np.float64)  # Measured from one row, a feature that never varies has no spread.
+        mean = first + sum((x[rows[piece]] - first).sum(axis=0) for piece in pieces) / len(rows)
+        variance = sum(((x[rows[piece]] - mean) ** 2).sum(axis=0) for piece in pieces) / len(rows)
+        return Moments(len(rows), mean, variance, first)
+
+    def joined(self, other: Moments) -> Moments:
+        share, gap = other.n / (self.n + other.n), other.mean - self.mean
+        variance = (1 - share) * self.variance + share * other.variance + share * (1 - share) * gap**2
+        return Moments(self.n + other.n, self.mean + share * gap, variance, self.example)
+
+
+class Survey:
+    """Gathers statistics over all the data, which may come one file at a time."""
+
+    def __init__(self, task: Task, saved: Scaled | None, features: bool) -> None:
+        """`features`: whether their moments are wanted, which take a pass over the observations."""
+        self.task, self.saved, self.features = task, saved, features
+        self.shape, self.origin = task.observation_shape, np.asarray(0.0)
+        self.extras = task.extras or (saved.extras if saved else {})
+        self.moments: Moments | None = None
+        self.hashes: list[str] = []
+        self.totals: Counter = Counter()
+        self.extremes: dict[str, np.ndarray] = {}  # the least and the greatest of actions, rewards and returns
+
+    def add(self, recording: Recording, rows: Split) -> None:
+        steps, returns = recording.steps, recording.steps.episode_returns
+        found = steps.observations.shape[1:], steps.actions.shape[1:]
+        if self.hashes and found != (before := (self.shape, self.extremes["actions"].shape[1:])):
+            raise InputError(f"{recording.source} has observations and actions of {found}, but earlier files {before}.")
+        self.shape, self.origin = found[0], np.asarray(steps.origin)
+        self.extras = {key: np.zeros(x.shape[1:], x.dtype) for key, x in steps.extras.items()}
+        self.hashes.append(recording.sha256)
+        if self.features:
+            moments = Moments.of(steps.observations, rows.measured)
+            self.moments = self.moments.joined(moments) if self.moments else moments
+        for name, x in dict(actions=steps.actions, rewards=steps.rewards, returns=returns).items():
+            x = np.array([x.min(axis=0), x.max(axis=0), *self.extremes.get(name, [])])
+            self.extremes[name] = np.array([x.min(axis=0), x.max(axis=0)])
+
+        low, high = (self.saved.low, self.saved.high) if self.saved else self.declared_bounds()
+        outside = 0  # If a checkpoint's bounds do not fit, `spaces` will say so.
+        if np.size(low) == steps.actions.shape[1]:
+            outside = np.count_nonzero((steps.actions < np.ravel(low)) | (steps.actions > np.ravel(high)))
+        self.totals.update(
+            transitions=len(rows.train),
+            episodes=1 + int(np.count_nonzero(np.diff(episode_of(steps, rows.train)))),
+            terminals=int(steps.terminals[rows.train].sum()),
+            validation_transitions=len(rows.held_out),
+            measured=len(rows.measured),
+            reward_squares=np.square(steps.rewards[rows.measured], dtype=float).sum(),
+            all_episodes=len(returns),
+            returns=returns.sum(),
+            action_values=steps.actions.size,
+            outside=outside,
+        )
+
+    def declared_bounds(self) -> tuple[Any, Any]:
+        box = self.task.action_box
+        return (-np.inf, np.inf) if box is None else (box.low, box.high)
+
+    def spaces(self) -> Spaces:
+        """The environment's or, where it sets no bound, the data's. Those of saved weights must fit, and are kept."""
+        task, saved, shape, extras, (low, high) = self.task, self.saved, self.shape, self.extras, self.declared_bounds()
+        if self.hashes:
+            least, most = self.extremes["actions"]
+            low = np.where(low > -UNBOUNDED, low, least.reshape(np.shape(low) or -1))
+            high = np.where(high < UNBOUNDED, high, most.reshape(np.shape(high) or -1))
+        for key, live in task.extras.items():
+            if live.size != extras[key].size:
+                raise InputError(
+                    f"{key} has the shape {extras[key].shape} in the data, and {live.shape} in {task.name}."
+                )
+        if saved:
+            if (shape, np.size(low)) != (saved.mean.shape, saved.low.size):
+                raise InputError(
+                    f"The checkpoint is for observations {saved.mean.shape} and {saved.low.size} actions, "
+                    f"but this task has {shape} and {np.size(low)}."
+                )
+            if task.action_box is not None and (np.ravel([low, high]) != np.ravel([saved.low, saved.high])).any():
+                print(f"The restored weights keep their action bounds, {saved.low} to {saved.high}.")
+            return Spaces(saved.mean.shape, saved.low, saved.high, extras)
+        if shape is None or max(np.max(high), -np.min(low)) >= UNBOUNDED:
+            raise InputError(f"The actions of {task.name} are unbounded, and there is no data to take bounds from.")
+        return Spaces(shape, np.atleast_1d(low).astype(np.float32), np.atleast_1d(high).astype(np.float32), extras)
+
+    def mean_and_std(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each feature's. One that varies only by rounding has a σ of 0."""
+        assert self.moments
+        mean, std = self.moments.mean, np.sqrt(self.moments.variance)
+        size, value = np.abs(mean + self.origin), self.moments.example + self.origin
+        in_float32 = np.float32(value) == value  # even if it was saved as float64
+        return mean, np.where(std > size * np.where(in_float32, 5e-7, 1e-13), std, 0)
+
+    def reward_rms(self) -> float:
+        return np.sqrt(self.totals["reward_squares"] / self.totals["measured"])
+
+    def describe(self, scale: Scaled) -> dict[str, Any]:
+        """Prints what the run understood of its data, and returns it for run.json."""
+        totals = self.totals
+        facts: dict[str, Any] = dict(
+            transitions=totals["transitions"],
+            episodes=totals["episodes"],
+            sha256=combined(self.hashes),
+            terminals=totals["terminals"],
+            mean_return=float(totals["returns"] / totals["all_episodes"]),
+            clipped_actions=float(totals["outside"] / totals["action_values"]),
+            validation_transitions=totals["validation_transitions"],
+        )
+        print(
+            "Data: {transitions:,} transitions ({terminals:,} terminal) in {episodes:,} episodes, and "
+            "{validation_transitions:,} held out. Mean return {mean_return:,.6g}.".format(**facts),
+            f"Observations {self.shape}, actions {scale.low.shape}.",
+            f"{facts['clipped_actions']:.2%} of the action values were out of bounds, and are clipped.",
+        )
+        return facts

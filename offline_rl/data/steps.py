@@ -42,6 +42,12 @@ class Steps:
         return np.flatnonzero(np.append(True, self.ends[:-1]))
 
     @property
+    def ages(self) -> np.ndarray:
+        """The steps since each row's episode began."""
+        starts = self.starts.astype(np.int32)
+        return np.arange(len(self.ends), dtype=np.int32) - starts.repeat(np.diff(starts, append=len(self.ends)))
+
+    @property
     def episode_returns(self) -> np.ndarray:
         return np.add.reduceat(self.rewards, self.starts, dtype=np.float64)
 
@@ -83,3 +89,4 @@ class Recording(NamedTuple):
     steps: Steps
     sha256: str
     validation: Steps | None = None  # the benchmark's own held-out episodes
+    source: str = ""  # its file, for messages

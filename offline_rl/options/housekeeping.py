@@ -27,7 +27,9 @@ class Housekeeping(BaseModel, use_attribute_docstrings=True):
     env_name: str | None = Field(None, min_length=1)
     """A D4RL, OGBench, Minari or Gymnasium name. With no dataset either: the built-in pendulum task."""
     dataset: PathText | None = None
-    """Your own .npz or HDF5 file or, for a D4RL or OGBench task, a local file in that benchmark's format."""
+    """Your own .npz or HDF5 file, or a folder or glob of them. For a D4RL or OGBench task: in its format."""
+    shard_interval: PositiveInt | None = None
+    """Hold one file of a folder on the device, and move to the next every this many updates (online: steps)."""
     data_dir: PathText | None = None
     """Where benchmark data is kept. Unset: the benchmark's own cache."""
     observation_keys: tuple[str, ...] | None = Field(None, min_length=1)

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from offline_rl.errors import InputError, refuse
 from offline_rl.options.housekeeping import REPORTING, Housekeeping, Settings
 from offline_rl.runs.checkpoints import FILE_NAME, Checkpoint
-from offline_rl.tasks.names import Borrowed, TaskName, borrowed, identify
+from offline_rl.tasks.names import TaskName, Verdict, borrowed, identify
 
 
 class Sourced(NamedTuple):
@@ -29,7 +29,7 @@ def describe(task: TaskName, recipe: str, source: str | None, taken: Settings, g
         source = source or f"the script's defaults for own data. To do better, tune {tune_first} first"
     elif source is None:
         source = f"none are published for this task and recipe, so tune {tune_first} first"
-    elif not task.exact and not isinstance(source, Borrowed):
+    elif not task.exact and not isinstance(source, Verdict):
         source = borrowed(task.row, source)
     listed = ", ".join(f"{name}={value}" for name, value in taken.items() if name not in {*given, "recipe"})
     return f"recipe {recipe}; {source}" + (f" ({listed})" if listed else "")
@@ -109,6 +109,9 @@ def contradictions(config: Housekeeping) -> dict[str, object]:
         ),
         "Nothing to do: max_steps and online_steps are 0, and there is no restore_path to evaluate.": (
             not config.total_steps and not config.restore_path
+        ),
+        "shard_interval needs a folder or glob in dataset=, or an OGBench task.": (
+            config.shard_interval and not (config.dataset or benchmark == "ogbench")
         ),
         "legacy_simulator is only for D4RL tasks.": config.legacy_simulator and benchmark != "d4rl",
     }

@@ -2,19 +2,22 @@
 
 import math
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from offline_rl.data.steps import Steps
+from offline_rl.errors import InputError
 from offline_rl.replay.priorities import Priorities
 from offline_rl.replay.table import Table
 from offline_rl.simulators.exploration import Outcome
 
-MAX_STALE = 3  # transitions that one step can overwrite
+MAX_STALE = 3  # windows that one step can overwrite
 NOWHERE = 2**30  # A write to this row is dropped.
+ONLY_THE_HEAD = np.ones(1, bool)
 
 
 class Ring(NamedTuple):
@@ -22,16 +25,17 @@ class Ring(NamedTuple):
 
     table: Table  # an episode of T steps takes T + 1 rows, since its last observation needs one
     head: Array  # the row of the observation that awaits an action
-    count: Array  # transitions ever stored
-    size: Array  # transitions held
+    count: Array  # windows ever completed: with horizon_length=1, transitions
+    size: Array  # windows held
     priorities: Priorities | None
 
     @staticmethod
-    def create(example: Table, capacity: int, frame_stack: int, prioritized: bool) -> Ring:
+    def create(example: Table, capacity: int, frame_stack: int, prioritized: bool, horizon: int = 1) -> Ring:
         """An empty ring for `capacity` transitions like the example."""
+        capacity = max(capacity, horizon)
         # Room for episodes' last observations: always enough for vectors, and for images if episodes average 8 steps.
         last_rows = capacity // 8 if example.observations.dtype == jnp.uint8 else capacity
-        length = capacity + last_rows + frame_stack + MAX_STALE
+        length = capacity + last_rows + frame_stack + MAX_STALE + 2 * (horizon - 1)
         table = jax.tree.map(lambda x: jnp.zeros((length, *x.shape[1:]), x.dtype), example)
         priorities = Priorities.create(jnp.zeros(capacity)) if prioritized else None
         return Ring(
@@ -45,16 +49,22 @@ class Ring(NamedTuple):
     def with_action(self, action: Array) -> Ring:
         return self._replace(table=self.table.write(self.head, actions=action))
 
-    def store(self, outcome: Outcome, frame_stack: int, priority: Array) -> Ring:
-        """Completes the transition at the head, and drops those whose frames are about to be overwritten."""
+    def store(self, outcome: Outcome, frame_stack: int, priority: Array, completed: Any = ONLY_THE_HEAD) -> Ring:
+        """Completes the transition at the head, and drops the windows whose frames are about to be overwritten.
+
+        `completed` has a flag for each of the latest rows, oldest first: whether the window that starts there may now
+        be drawn.
+        """
         table, head, capacity = self.table, self.head, len(self.table.rows)
         table = table.write(head - 1, has_next_action=outcome.age > 0)
         table = table.write(
             head, outcome.extras, rewards=outcome.reward, masks=~outcome.terminated, successors=head + 1
         )
-        table = table.write(self.count, rows=head)
+        places, added = (self.count + completed.cumsum() - 1) % capacity, completed.sum()
+        starts = head - jnp.arange(len(completed))[::-1]
+        table = table._replace(rows=table.rows.at[jnp.where(completed, places, NOWHERE)].set(starts))
         table = table.write(head + 1, observations=outcome.successor)
-        head, count, size = head + 1 + outcome.ended, self.count + 1, jnp.minimum(self.size + 1, capacity)
+        head, count, size = head + 1 + outcome.ended, self.count + added, jnp.minimum(self.size + added, capacity)
         table = open_row(table, head, outcome.observation, jnp.where(outcome.ended, 0, outcome.age + 1))
 
         oldest = (count - size + jnp.arange(MAX_STALE)) % capacity
@@ -62,8 +72,8 @@ class Ring(NamedTuple):
         stale = overwritten & (jnp.arange(MAX_STALE) < size - 1)
         priorities = self.priorities
         if priorities:
-            index = jnp.append(oldest, (count - 1) % capacity)
-            priorities = priorities.set(index, jnp.append(jnp.zeros(MAX_STALE), priority), jnp.append(stale, True))
+            values = jnp.append(jnp.zeros(MAX_STALE), jnp.full(len(completed), priority))
+            priorities = priorities.set(jnp.append(oldest, places), values, jnp.append(stale, completed))
         return Ring(table, head, count, size - stale.sum(), priorities)
 
     def draw(self, key: Array, n: int) -> Array:
@@ -75,6 +85,14 @@ class Ring(NamedTuple):
 
 def open_row(table: Table, row: Array, observation: Array, age: Array | int) -> Table:
     return table.write(row, observations=observation, ages=age, returns=-jnp.inf, has_next_action=False)
+
+
+def require_a_chunk(rings: Ring, seed_index: int, episode: Steps, chunk_length: int) -> None:
+    """Refuses an episode that is cut too soon to give a chunk, if no earlier one has given any."""
+    if len(episode.ends) < chunk_length and not episode.terminals[-1] and not rings.size[seed_index]:
+        raise InputError(
+            f"An episode was cut after {len(episode.ends)} steps, and a chunk needs horizon_length={chunk_length}."
+        )
 
 
 def with_returns(rings: Ring, seed_index: int, returns: np.ndarray) -> Ring:

@@ -22,8 +22,14 @@ class Table(NamedTuple):
     has_next_action: Any
     successors: Any  # the row of `observations` that each step led to
     ages: Any  # steps since its episode began
-    rows: Any  # the steps that may be sampled
+    rows: Any  # the steps at which a sample may start
     extras: dict[str, Any]
+    continues: Any = None  # whether a window may go on to the next row. None: wherever that has an action.
+    n_rows: Any = None  # how many of `rows` count, if the columns are padded
+
+    @property
+    def size(self) -> Any:
+        return len(self.rows) if self.n_rows is None else self.n_rows
 
     @staticmethod
     def example(scale: Scaled, images: bool) -> Table:

@@ -94,7 +94,7 @@ class RunDirectory(ExitStack):
         Takes the shapes that the learners will have at the end, and returns those that they have at this step.
         """
         options, source = self.options, self.source
-        require_room_to_train(shapes, data, options.n_seeds)
+        require_room_to_train(shapes, data, options.n_seeds, held=2 if options.shard_interval else 1)
         if self.step <= options.max_steps:
             shapes = shapes._replace(ring=None)
         if source:

@@ -11,7 +11,7 @@ def is_due(options: Housekeeping, step: int, interval: int) -> bool:
 
 def intervals(options: Housekeeping) -> list[int]:
     every = (options.log_interval, options.eval_interval, options.save_interval, options.keep_interval)
-    return [interval for interval in every if interval]
+    return [interval for interval in (*every, options.shard_interval) if interval]
 
 
 def block_end(options: Housekeeping, step: int) -> int:

@@ -29,23 +29,28 @@ class Episodes:
     def __init__(self, groups: Sequence[Group | RemoteGroup], width: int, seed: int, numbers: Sequence[int]) -> None:
         self.groups, self.seed = groups, seed
         self.running, self.waiting = dict(enumerate(numbers[:width])), list(numbers[width:])
+        self.phase = 0
         self.finished: dict[int, Episode] = {}
         first = self.reset(list(self.running))
         self.observations = np.stack([first[row] for row in self.running])
         if self.observations.dtype != np.uint8:  # A step may return finer numbers than the reset did.
             self.observations = self.observations.astype(np.float64)
 
-    def step(self, actions: np.ndarray) -> list[int]:
-        """Returns the rows in which a new episode has begun."""
+    def step(self, actions: np.ndarray, period: int = 1) -> list[int]:
+        """Returns the rows in which a new episode has begun. That is only after every `period` steps, or when all rows
+        are idle, so that a policy plans all its chunks in the same calls.
+        """
         outcomes, begun = self.call("step", {row: actions[row] for row in self.running}), []
         for row in sorted(outcomes):
             self.observations[row], episode = outcomes[row]
             if episode:
                 self.finished[self.running.pop(row)] = episode
-                if self.waiting:
-                    self.running[row] = self.waiting.pop(0)
-                    begun.append(row)
-        for row, observation in self.reset(begun).items():
+        self.phase = (self.phase + 1) % period if self.running else 0
+        if self.phase == 0 and self.waiting:
+            idle = [row for row in range(len(self.observations)) if row not in self.running]
+            begun = idle[: len(self.waiting)] if self.running else idle
+            self.running |= {row: self.waiting.pop(0) for row in idle[: len(self.waiting)]}
+        for row, observation in self.reset([row for row in begun if row in self.running]).items():
             self.observations[row] = observation
         return begun
 

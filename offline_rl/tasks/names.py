@@ -25,6 +25,7 @@ class TaskName(NamedTuple):
     row: str = ""  # its name in the tables of settings; in OGBench, that of the nearest environment that has any
     visual: bool = False
     exact: bool = True  # whether `row` is this very dataset
+    domain: str = ""  # OGBench's environment and kind of data, such as cube-quadruple-play
 
     @property
     def own_data(self) -> bool:
@@ -46,7 +47,7 @@ def identify(env_name: str | None, dataset: str | None) -> TaskName:
                 family = "manipulation" if kind in ("play", "noisy") else "navigation"
                 tuned_on_pixels = family == "manipulation" and row != "cube-triple"
                 exact = env == row and kind in ("navigate", "play") and (tuned_on_pixels or not visual)
-                return TaskName("ogbench", family, row, bool(visual), exact)
+                return TaskName("ogbench", family, row, bool(visual), exact, f"{env}-{kind}")
     if dataset is not None:
         return TaskName("file")
     return TaskName("gymnasium" if is_environment(name) else "minari")
@@ -57,13 +58,13 @@ def is_environment(name: str) -> bool:
     return name in gym.registry or (":" in name and "://" not in name)
 
 
-class Borrowed(str):
-    """The source of settings that were published for another task."""
+class Verdict(str):
+    """A source of settings that already says whether they were published for this very task."""
 
 
-def borrowed(row: str, source: str) -> Borrowed:
+def borrowed(row: str, source: str) -> Verdict:
     """For `published` to return as its source, when it takes the settings of `row` for another task."""
-    return Borrowed(f"none are published for this task; the nearest are those of {row}, from {source}")
+    return Verdict(f"none are published for this task; the nearest are those of {row}, from {source}")
 
 
 FQL_PAPER = "the FQL paper (arXiv 2502.02538)"

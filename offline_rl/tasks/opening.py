@@ -4,10 +4,10 @@ import importlib
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import gymnasium as gym
 
+from offline_rl.data.folders import Files
 from offline_rl.data.own_files import load_own_file
 from offline_rl.errors import InputError, as_input_error, did_you_mean
 from offline_rl.options.housekeeping import Housekeeping
@@ -31,7 +31,7 @@ def open_task(options: Housekeeping, images: bool) -> Task:
     if benchmark == "builtin":
         task = Task(name, images, partial(pendulum.collect, options.extra_keys))
     elif benchmark == "file":
-        task = Task(name, images, partial(load_own_file, Path(options.dataset or ""), options, images))
+        task = task.with_files(partial(Files.at, options.dataset or ""), partial(load_own_file, options, images))
         if not name:
             return task
     check_name(options)

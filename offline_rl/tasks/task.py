@@ -1,17 +1,23 @@
 """A task as a script sees it, whatever benchmark or file it comes from."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from tqdm import tqdm
 
+from offline_rl.data.folders import Files
 from offline_rl.data.observations import check_images
+from offline_rl.data.plausibility import require_a_reward
 from offline_rl.data.steps import Origin, Recording
 from offline_rl.errors import InputError
 from offline_rl.options.housekeeping import Housekeeping
 from offline_rl.simulators.simulator import Blueprint, Simulator
+
+type Loader = Callable[[Origin], Recording]
 
 PROBE_STEPS = 10_000  # for an environment that declares no time limit to end an episode by itself
 
@@ -28,12 +34,13 @@ def as_paid(reward: float, observation: np.ndarray) -> float:
 class Task:
     name: str
     images: bool  # whether the networks take its observations as images
-    load: Callable[[Origin], Recording] | None = None  # None: there is no data
+    load: Loader | None = None  # None: there is no data
     blueprint: Blueprint | None = None  # None: there is no simulator
     score: Callable[[dict[str, float]], float | None] = no_score  # the benchmark's 0-100 figure for the mean episode
     training_reward: Callable[[float, np.ndarray], float] = as_paid  # what the data would say of a simulated step
     caveat: str = ""  # to be shown beside the score
     width: int = 100  # how many copies of the environment an evaluation may hold
+    shards: Callable[[], list[Loader]] | None = None  # a loader for each file, if the data is in files
 
     # These come from the simulator. Without one, they are as in the data.
     observation_shape: tuple[int, ...] | None = None
@@ -43,10 +50,31 @@ class Task:
     self_contained: bool = False  # whether copies of it may be stepped in other processes
     versions: dict[str, str] = dataclasses.field(default_factory=dict)  # of packages in another interpreter
 
-    def read(self, origin: Origin) -> Recording:
-        """The data, checked against the simulator, with its observations measured from `origin`."""
-        assert self.load
-        recording = self.load(origin)
+    def with_files(self, find: Callable[[], Files], load: Callable[[Files, Origin], Recording]) -> Task:
+        """`find` may download them, so it is called only if they are needed."""
+        return dataclasses.replace(
+            self,
+            load=lambda origin: load(find(), origin),
+            shards=lambda: [partial(load, file) for file in find().one_by_one()],
+        )
+
+    def recordings(self, options: Housekeeping, origin: Origin) -> Iterator[Recording]:
+        """All the data at once or, with shard_interval, each file in turn, from the same origin."""
+        if not (options.shard_interval and self.shards):
+            yield self.read(origin)
+            return
+        rewarded = False
+        for load in tqdm(self.shards(), "Checking and measuring", unit="file", delay=2, leave=False):
+            recording = self.read(origin, load)
+            origin, rewarded = recording.steps.origin, rewarded or recording.steps.rewards.any()
+            yield recording
+        require_a_reward(rewarded, options, options.dataset or self.name)
+
+    def read(self, origin: Origin, load: Loader | None = None) -> Recording:
+        """The data, or one of `shards`, checked against the simulator, with its observations measured from `origin`."""
+        load = load or self.load
+        assert load
+        recording = load(origin)
         for steps in filter(None, (recording.steps, recording.validation)):
             shape, action_size = steps.observations.shape[1:], steps.actions.shape[1]
             expected = self.observation_shape or shape

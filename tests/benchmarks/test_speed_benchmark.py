@@ -49,9 +49,8 @@ def test_our_scripts_accept_each_row_with_the_networks_that_it_names(row, tmp_pa
     assert bool(config.online_steps) == (row.kind == "online") != bool(config.max_steps)
 
 
-def test_a_rate_skips_the_warm_up_and_a_late_compilation_does_not_shorten_its_window():
-    pairs = [(1, 0.1), (10, 2), (20, 0.01), *((step, 10) for step in range(30, 200, 10))]
-    lines = [timing.Line(step, 0, {"steps_per_second": str(rate)}) for step, rate in pairs]
+def test_a_late_compilation_does_not_shorten_a_rates_window():
+    lines = [timing.Line(0, 0, {"steps_per_second": str(rate)}) for rate in [0.01] + [10] * 20]
     assert timing.steady_rates(lines, 10, 5) == [0.01, 10, 10, 10, 10]
     assert timing.steady_rates(lines, 10, 0.1) == [0.01, 10, 10]
 
@@ -130,9 +129,14 @@ def fake_timer(tmp_path, source):
 
 def test_a_peer_is_timed_through_its_main_program_and_then_ended(tmp_path):
     timer = fake_timer(tmp_path, FAKE_PEER)
-    rate, launch, again = speed.turn(timer, speed.Options(), on_cpu=True)
-    assert (rate["section"], launch["section"]) == ("updates", "launch") and again["value"] == launch["value"]
-    assert rate["value"] == np.median(rate["rates"]) and np.isfinite(launch["value"])
+    launch, again = speed.long_turn(timer._replace(row=ROWS["launch_iql"]), speed.Options())
+    assert (launch["section"], again["section"]) == ("launch", "relaunch") and again["value"] == launch["value"]
+    turns = speed.rates([[timer]], 2)
+    for rate in next(turns), next(turns):
+        assert rate["section"] == "updates" and rate["value"] == np.median(rate["rates"])
+        _, status = os.waitpid(int((tmp_path / "algos" / "iql.py.pid").read_text()), os.WUNTRACED)
+        assert os.WIFSTOPPED(status)  # between its turns
+    assert not list(turns)
     with pytest.raises(ProcessLookupError):
         os.kill(int((tmp_path / "algos" / "iql.py.pid").read_text()), 0)
     with timer.start(commands.Plan(eval_interval=16, seed=3)) as run:
@@ -141,7 +145,7 @@ def test_a_peer_is_timed_through_its_main_program_and_then_ended(tmp_path):
 
 
 def test_a_failing_peer_is_recorded_with_its_last_words(tmp_path):
-    records = list(speed.turn(fake_timer(tmp_path, "raise KeyError('lost')"), speed.Options(), on_cpu=True))
+    records = list(speed.rates([[fake_timer(tmp_path, "raise KeyError('lost')")]], 2))
     assert len(records) == 2
     assert all(record["error"].endswith("KeyError: 'lost'") and "value" not in record for record in records)
 
@@ -149,13 +153,15 @@ def test_a_failing_peer_is_recorded_with_its_last_words(tmp_path):
 def test_contestants_alternate_and_an_interrupted_run_keeps_its_results(tmp_path, monkeypatch, capsys):
     order = []
 
-    def rate(timer):
+    def rate(process):
+        timer = process.timer
         if len(order) == 5:
             raise KeyboardInterrupt
         order.append(timer.who.name)
         return dict(value=30 if timer.who.name == "ours" else 20)
 
-    monkeypatch.setattr(timing.Timer, "rate", rate)
+    monkeypatch.setattr(timing.Paused, "rate", rate)
+    monkeypatch.setattr(timing.Paused, "warm_up", lambda _: None)
     monkeypatch.setattr(speed, "version", lambda _: "1")
     monkeypatch.setattr(speed, "probe_machine", lambda: MACHINE)
     assert speed.main([f"fql={tmp_path}", "rows=sac", "precisions=float32", "out=out"]) == 130

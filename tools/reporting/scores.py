@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from offline_rl.tasks.protocols import ONLINE_STEPS
 from reporting.runs import Flag, Run, grouped, natural
 
 RESAMPLES = 5000
@@ -91,7 +92,11 @@ def metric_of(run: Run) -> str:
 def protocol(run: Run, evaluated: set[float]) -> tuple[list[int], list[str]]:
     """The steps whose evaluations make up a run's final score, and how that departs from its benchmark's protocol."""
     config, name, steps, notes = run.config, run.config.env_name or "", [run.total_steps], []
-    if run.benchmark == "OGBench":
+    if run.benchmark == "OGBench" and config.recipe in ONLINE_STEPS:  # These papers report each phase's end.
+        published, episodes = [1_000_000], 50
+        if config.online_steps not in (0, usual := ONLINE_STEPS[config.recipe]):
+            notes.append(f"The protocol has {usual:,} online steps.")
+    elif run.benchmark == "OGBench":
         published = [300_000, 400_000, 500_000] if name.startswith("visual-") else [800_000, 900_000, 1_000_000]
         episodes = 50
     elif run.benchmark == "D4RL" and config.recipe in ("fql", "rlpd_fql"):

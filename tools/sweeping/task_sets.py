@@ -2,6 +2,8 @@
 
 import itertools
 
+from offline_rl.tasks.protocols import DOMAINS
+
 
 def names(pattern: str, *parts: str) -> list[str]:
     return [pattern.format(*words) for words in itertools.product(*map(str.split, parts))]
@@ -24,4 +26,7 @@ TASK_SETS = D4RL | {
     "ogbench-default": [f"{data}-singletask-task{task}-v0" for data, task in OGBENCH.items()],
     "ogbench": names("{}-singletask-task{}-v0", " ".join(OGBENCH), "1 2 3 4 5"),
     "ogbench-visual": [f"visual-{data}-singletask-task1-v0" for data in OGBENCH if data.endswith("-play")],
+    **{
+        f"ogbench-{paper}": names("{}-singletask-task{}-v0", " ".join(DOMAINS[paper]), "1 2 3 4 5") for paper in DOMAINS
+    },
 }

@@ -1,0 +1,44 @@
+"""What a policy remembers between its calls, for each row of a batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from offline_rl.errors import DivergedError, InputError
+
+
+class Rollout:
+    """The latest frames, and what is left of the planned chunk."""
+
+    def __init__(self, frame_stack: int, chunk_length: int) -> None:
+        self.frame_stack, self.chunk_length = frame_stack, chunk_length
+        self.frames: Any = None  # (B, frame_stack, ...), oldest first
+        self.begun: list[int] = []  # rows whose next frame is an episode's first
+
+    def reset(self, rows: Any = None) -> None:
+        if rows is None:
+            self.frames, self.begun = None, []
+        else:
+            self.begun += list(np.flatnonzero(rows) if np.asarray(rows).dtype == bool else rows)
+
+    def step(self, frame: np.ndarray, plan: Callable[[np.ndarray], Any]) -> np.ndarray:
+        """Each row's next action. plan(frames) gives (B, chunk_length, ...), only if a row has none left."""
+        if self.frames is None or self.frame_stack == self.chunk_length == 1:
+            self.frames, self.chunks = frame[:, None].repeat(self.frame_stack, axis=1), None
+            self.taken = np.full(len(frame), self.chunk_length)
+        elif len(frame) == len(self.frames):
+            self.frames = np.concatenate([self.frames[:, 1:], frame[:, None]], axis=1)
+            self.frames[self.begun], self.taken[self.begun] = frame[self.begun, None], self.chunk_length
+        else:
+            raise InputError("The batch size has changed in mid-episode. Call policy.reset() first.")
+        self.begun, empty = [], self.taken == self.chunk_length
+        if empty.any():
+            chunks = np.array(plan(self.frames))
+            if not np.isfinite(chunks).all():
+                raise DivergedError("The policy's actions are not finite")
+            if self.chunks is not None:
+                chunks[~empty] = self.chunks[~empty]
+            self.chunks, self.taken[empty] = chunks, 0
+        self.taken += 1
+        return self.chunks[np.arange(len(frame)), self.taken - 1]
