@@ -54,6 +54,19 @@ class Passing(Counter):
         return *super().step(action)[:4], {"is_success": self.count == 2, "cost": np.float32([self.count, -1])}
 
 
+class Uneven(Counter):
+    """Ends after 1 to 11 steps, and pays each action."""
+
+    def reset(self, *, seed=None, options=None):
+        first = super().reset(seed=seed)
+        self.falls_at = self.np_random.integers(1, 12)
+        return first
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, float(action[0]), *rest
+
+
 class Slider(gym.Env):
     """Steer to 500. Its rewards are times `unit`, and it shows factor * position + shift."""
 
@@ -141,6 +154,7 @@ class Maze(gym.Env):
 
 gym.register("Counter-v0", "toys:Counter", max_episode_steps=3)
 gym.register("Falling-v0", "toys:Counter", max_episode_steps=3, kwargs={"falls_at": 2})
+gym.register("Uneven-v0", "toys:Uneven")
 gym.register("Target-v0", "toys:Target")
 gym.register("Dot-v0", "toys:Dot", max_episode_steps=10)
 gym.register("Maze-v0", "toys:Maze", max_episode_steps=3)

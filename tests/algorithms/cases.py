@@ -24,6 +24,7 @@ COMMON_TO = {
     "rebrac": dict(lr=0.05, tau=0.3),
     "sac": dict(lr=0.05, tau=0.3, recipe="rlpd"),
 }
+CHUNKS = dict(horizon_length=3, num_qs=3, q_pessimism=0.7)
 CASES = {
     "cql-plain": {},
     "cql-lagrange": dict(
@@ -40,7 +41,14 @@ CASES = {
         activation="tanh",
     ),
     "cql-off": dict(use_cql=False, cql_lagrange=True, backup_entropy=True, optimizer_type="sgd", hidden_dims=(7, 5)),
+    "cql-chunks": dict(CHUNKS, cql_lagrange=True, bc_steps=3, target_entropy=-1, cql_max_target_backup=True),
     "fql-plain": {},
+    "fql-chunks": dict(CHUNKS, flow_steps=2),
+    "fql-best": dict(CHUNKS, actor_type="best_of_n", num_samples=SAMPLES, q_agg="min", flow_steps=2),
+    "ifql-chunks": dict(CHUNKS, flow_steps=2),
+    "iql-chunks": CHUNKS,
+    "rebrac-chunks": dict(CHUNKS, alpha_actor=0.4, alpha_critic=0.2),
+    "sac-chunks": dict(CHUNKS, target_entropy=-1),
     "fql-min": dict(
         q_agg="min", normalize_q_loss=True, alpha=0.3, flow_steps=3, layer_norm=False, actor_layer_norm=True,
         actor_hidden_dims=(9,),
@@ -108,7 +116,7 @@ def random_weights(shapes, rng):
     return jax.tree_util.tree_map_with_path(fill, shapes)
 
 
-def random_batch(module, rng, images=None):
+def random_batch(module, rng, images=None, chunks=False):
     def observations():
         return rng.integers(0, 256, (ROWS, *images), np.uint8) if images else rng.normal(size=(ROWS, FEATURES))
 
@@ -122,6 +130,8 @@ def random_batch(module, rng, images=None):
         has_next_action=np.array([1.0, 0, 1, 1, 0, 1, 0, 1]),
         returns=np.array([0.5, -0.5, 2, -np.inf, 0, 1, -2, 0.2]),
         weights=rng.uniform(0.2, 1, ROWS),
+        real=np.arange(ACTIONS)
+        < (np.array([[6], [6], [2], [6], [6], [6], [4], [6]]) if chunks else np.full((ROWS, 1), 6)),
     )
     return module.Batch(**{name: x if x.dtype == np.uint8 else x.astype(np.float32) for name, x in columns.items()})
 
@@ -132,7 +142,7 @@ def key_of(seed):
 
 
 @cache
-def noise_for(script, seed, num_qs):
+def noise_for(script, seed, num_qs, best_of_n=False):
     """The draws that a script makes from its key. Which key feeds which draw is all that is taken from the scripts."""
     key, split = key_of(seed), jax.random.split
     one, many = (ROWS, ACTIONS), (SAMPLES, ROWS, ACTIONS)
@@ -146,7 +156,7 @@ def noise_for(script, seed, num_qs):
     def flow(key):
         return {"x0": normal(split(key)[0]), "t": uniform(split(key)[1], (ROWS, 1))}
 
-    noise = {"act": normal(key, many if script == "ifql" else one)}
+    noise = {"act": normal(key, many if script == "ifql" or best_of_n else one)}
     first, second = split(key)
     if script == "ifql":
         return noise | flow(key)
@@ -156,7 +166,7 @@ def noise_for(script, seed, num_qs):
         return noise | {"next": normal(key)}
     if script == "fql":
         keys = split(key, 3)
-        return noise | {"next": normal(keys[0]), "actor": normal(keys[2])} | flow(keys[1])
+        return noise | {"next": normal(keys[0], many if best_of_n else one), "actor": normal(keys[2])} | flow(keys[1])
     noise["actor"], (first, second) = normal(second), split(first)
     if script == "sac":
         return noise | {"next": normal(first), "order": jax.random.permutation(second, num_qs).tolist()}
@@ -170,13 +180,14 @@ def is_adam(node):
 
 
 def weights_of(state):
-    return {name: ref.float64(net.params) for name, net in state._asdict().items()}
+    return {name: ref.float64(net.params) for name, net in state._asdict().items() if net}
 
 
 def moments_of(state):
     return {
         name: (ref.float64(node.mu), ref.float64(node.nu), int(node.count))
         for name, net in state._asdict().items()
+        if net
         for node in jax.tree.leaves(net.opt_state, is_adam)
         if is_adam(node)
     }
@@ -189,7 +200,7 @@ class Case:
         self.script, self.module = script, importlib.import_module(script)
         recipe = next(iter(self.module.RECIPES))
         self.config = self.module.Config(**COMMON | dict(recipe=recipe) | COMMON_TO[script] | options)
-        self.batch = random_batch(self.module, np.random.default_rng(0), images)
+        self.batch = random_batch(self.module, np.random.default_rng(0), images, self.config.chunk_length > 1)
         self.shapes = jax.eval_shape(lambda key: self.module.init(self.config, key, self.batch), key_of(0))
 
     def state(self, updates=0):
@@ -204,6 +215,9 @@ class Case:
             return np.array(moment, np.float32)
 
         for name, net in self.shapes._asdict().items():
+            if net is None:
+                nets.append(None)
+                continue
             params = random_weights(net.params, rng)
             if name == "log_alpha" and not getattr(self.config, "use_automatic_entropy_tuning", True):
                 params = np.float32(0)
@@ -237,7 +251,7 @@ class Case:
     def expect(self, clock=START, state=None, batch=None, seed=0, differentiate=ref.finite_differences, **options):
         state, c = state or self.state(clock[1]), SimpleNamespace(**self.config.model_dump() | options)
         b = SimpleNamespace(**ref.float64((batch or self.batch)._asdict()))
-        noise = noise_for(self.script, seed, getattr(self.config, "num_qs", 2))
+        noise = noise_for(self.script, seed, c.num_qs, getattr(c, "actor_type", "") == "best_of_n")
         step = ref.Step(weights_of(state), moments_of(state), differentiate)
         getattr(ref, f"{self.script}_update")(step, c, b, noise, self.module.Clock(*clock))
         act = getattr(ref, f"{self.script}_act")

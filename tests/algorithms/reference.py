@@ -138,7 +138,7 @@ def v_of(c, net, s):
 def q_of(c, net, s, a):
     """Every member's value, along the first axis."""
     x = inputs(c, net, s, a)
-    members = [each(lambda w, k=k: w[k], net["head"]) for k in range(getattr(c, "num_qs", 2))]
+    members = [each(lambda w, k=k: w[k], net["head"]) for k in range(c.num_qs)]
     return np.stack([mlp(member, x, *critic_form(c))[..., 0] for member in members])
 
 
@@ -153,12 +153,16 @@ def clip(x):
     return np.clip(x, -1, 1)
 
 
-def log_normal(x, mu, sigma):
-    return -((x - mu) ** 2 / (2 * sigma**2) + np.log(sigma) + np.log(2 * np.pi) / 2).sum(-1)
+def log_normal(x, mu, sigma, where=True):
+    return -((x - mu) ** 2 / (2 * sigma**2) + np.log(sigma) + np.log(2 * np.pi) / 2).sum(-1, where=where)
 
 
-def log_squashed(u, mu, sigma):
-    return log_normal(u, mu, sigma) - (2 * (np.log(2) - u - np.logaddexp(0, -2 * u))).sum(-1)
+def log_squashed(u, mu, sigma, where=True):
+    return log_normal(u, mu, sigma, where) - (2 * (np.log(2) - u - np.logaddexp(0, -2 * u))).sum(-1, where=where)
+
+
+def cautious(c, qs, usual="min"):
+    return getattr(np, usual)(qs, 0) if c.q_pessimism is None else qs.mean(0) - c.q_pessimism * qs.std(0)
 
 
 def draw(mu, sigma, xi, squash=True):
@@ -224,11 +228,11 @@ def td_loss(c, b, y, over_critics, critic):
 
 def flow_loss(c, b, noise, flow):
     x = (1 - noise["t"]) * noise["x0"] + noise["t"] * b.actions
-    return np.mean((vector_of(c, flow, b.observations, x, noise["t"]) - (b.actions - noise["x0"])) ** 2), {}
+    return np.mean(b.real * (vector_of(c, flow, b.observations, x, noise["t"]) - (b.actions - noise["x0"])) ** 2), {}
 
 
 def learn_implicit_values(step, c, b, value_lr, critic_lr):
-    target_q = q_of(c, step.old["target_critic"], b.observations, b.actions).min(0)
+    target_q = cautious(c, q_of(c, step.old["target_critic"], b.observations, b.actions))
 
     def value_loss(value):
         v = v_of(c, value, b.observations)
@@ -256,7 +260,7 @@ def iql_update(step, c, b, noise, clock):
     learn_implicit_values(step, c, b, c.value_lr, c.critic_lr)
     dropout = (lambda x: x * noise["keep"](x.shape) / (1 - c.actor_dropout)) if c.actor_dropout else None
     judge = w["target_critic" if c.advantage_critic == "target" else "critic"]
-    advantage = q_of(c, judge, s, a).min(0) - v_of(c, w["value"], s)
+    advantage = cautious(c, q_of(c, judge, s, a)) - v_of(c, w["value"], s)
     weight = np.minimum(np.exp(c.beta * advantage), c.max_weight)
 
     def policy_q(actor):
@@ -267,8 +271,8 @@ def iql_update(step, c, b, noise, clock):
 
     def actor_loss(actor):
         mu, sigma = iql_policy(c, actor, s, dropout)
-        likelihood = log_normal(a, mu, sigma)
-        metrics = {"log_prob": likelihood.mean(), "action_mse": np.mean((mu - a) ** 2), "std": sigma.mean()}
+        likelihood = log_normal(a, mu, sigma, b.real == 1)
+        metrics = {"log_prob": likelihood.mean(), "action_mse": np.mean(b.real * (mu - a) ** 2), "std": sigma.mean()}
         if c.actor_loss == "awr":
             metrics |= {"advantage": advantage.mean(), "capped_share": np.mean(weight >= c.max_weight)}
             return -np.mean(weight * likelihood), metrics
@@ -293,21 +297,24 @@ def ifql_update(step, c, b, noise, clock):
     step.train("flow", partial(flow_loss, c, b, noise), c.lr)
 
 
-def ifql_act(c, w, s, noise, explore):
+def ifql_act(c, w, s, noise, explore, judge=np.min):
     chosen = []
     for row in range(len(s)):
         state = s[row : row + 1]
         candidates = euler(c, w["flow"], state, noise[: c.num_samples, row])
-        chosen.append(candidates[q_of(c, w["critic"], state, candidates).min(0).argmax()])
+        chosen.append(candidates[judge(q_of(c, w["critic"], state, candidates), 0).argmax()])
     return np.stack(chosen)
 
 
 def fql_update(step, c, b, noise, clock):
     w, s, z = step.old, b.observations, noise["actor"]
-    next_action = clip(vector_of(c, w["actor"], b.next_observations, noise["next"]))
-    next_q = getattr(np, c.q_agg)(q_of(c, w["target_critic"], b.next_observations, next_action), 0)
+    next_action = fql_act(c, w, b.next_observations, noise["next"], True)
+    next_q = cautious(c, q_of(c, w["target_critic"], b.next_observations, next_action), c.q_agg)
     step.train("critic", partial(td_loss, c, b, b.rewards + c.discount * b.masks * next_q, np.mean), c.lr)
     step.train("flow", partial(flow_loss, c, b, noise), c.lr)
+    step.follow("critic", c.tau)
+    if c.actor_type == "best_of_n":
+        return
 
     teacher = euler(c, w["flow"], s, z)
     size = size_of(q_of(c, w["critic"], s, clip(vector_of(c, w["actor"], s, z))).mean(0)) if c.normalize_q_loss else 1
@@ -316,13 +323,14 @@ def fql_update(step, c, b, noise, clock):
         student = vector_of(c, actor, s, z)
         distil, q = np.mean((student - teacher) ** 2), q_of(c, w["critic"], s, clip(student)).mean()
         metrics = {"distill_loss": distil, "q_loss": -q / size, "actor_q": q}
-        return c.alpha * distil - q / size, metrics | {"action_mse": np.mean((clip(student) - b.actions) ** 2)}
+        return c.alpha * distil - q / size, metrics | {"action_mse": np.mean(b.real * (clip(student) - b.actions) ** 2)}
 
     step.train("actor", actor_loss, c.lr)
-    step.follow("critic", c.tau)
 
 
 def fql_act(c, w, s, noise, explore):
+    if c.actor_type == "best_of_n":
+        return ifql_act(c, w, s, noise, explore, getattr(np, c.q_agg))
     return clip(vector_of(c, w["actor"], s, noise))
 
 
@@ -341,18 +349,18 @@ def rebrac_update(step, c, b, noise, clock):
 
     epsilon = np.clip(c.actor_noise * noise["next"], -c.actor_noise_clip, c.actor_noise_clip)
     next_action = clip(rebrac_policy(c, w["target_actor"], b.next_observations) + epsilon)
-    next_q = q_of(c, w["target_critic"], b.next_observations, next_action).min(0)
+    next_q = cautious(c, q_of(c, w["target_critic"], b.next_observations, next_action))
     penalty = beta_c * b.has_next_action * ((next_action - b.next_actions) ** 2).sum(1)
     y = b.rewards + c.discount * b.masks * (next_q - penalty)
     step.train("critic", partial(td_loss, c, b, y, np.sum), c.critic_lr or c.lr)  # a sum in both recipes
     step.metrics["q_lower_mean"] = q_of(c, w["critic"], s, b.actions).min(0).mean()
 
     critic = step.new["critic"]
-    size = size_of(q_of(c, critic, s, rebrac_policy(c, w["actor"], s)).min(0)) if c.normalize_q_loss else 1
+    size = size_of(cautious(c, q_of(c, critic, s, rebrac_policy(c, w["actor"], s)))) if c.normalize_q_loss else 1
 
     def actor_loss(actor):
         action = rebrac_policy(c, actor, s)
-        q, squares = q_of(c, critic, s, action).min(0), (action - b.actions) ** 2
+        q, squares = cautious(c, q_of(c, critic, s, action)), b.real * (action - b.actions) ** 2
         metrics = {"q_loss": -q.mean() / size, "bc_loss": beta_a * squares.sum(1).mean()}
         metrics |= {"action_sse": squares.sum(1).mean(), "action_mse": squares.mean()}
         return np.mean(beta_a * squares.sum(1) - q / size), metrics
@@ -385,7 +393,8 @@ def sac_update(step, c, b, noise, clock):
     w, s, alpha = step.old, b.observations, np.exp(step.old["log_alpha"])
     next_action, next_log_pi = draw(*sac_policy(c, w["actor"], b.next_observations), noise["next"], c.tanh_squash)
     next_qs = q_of(c, w["target_critic"], b.next_observations, next_action)
-    next_q = getattr(np, c.q_agg)(next_qs[[k for k in noise["order"] if k < c.num_qs][: c.num_target_qs]], 0)
+    subset = [k for k in noise["order"] if k < c.num_qs][: c.num_target_qs]
+    next_q = cautious(c, next_qs[subset] if c.q_pessimism is None else next_qs, c.q_agg)
     y = b.rewards + c.discount * b.masks * (next_q - c.backup_entropy * alpha * next_log_pi)
     step.train("critic", partial(td_loss, c, b, y, np.mean), c.lr)
     step.follow("critic", c.tau)
@@ -397,7 +406,11 @@ def sac_update(step, c, b, noise, clock):
         return np.mean(alpha * log_pi - q), {"entropy": -log_pi.mean(), "actor_q": q.mean(), "std": sigma.mean()}
 
     step.train("actor", actor_loss, c.lr, skip=not clock.ends_step)
-    target = -c.target_entropy_multiplier * b.actions.shape[1] if c.target_entropy is None else c.target_entropy
+    target = (
+        -c.target_entropy_multiplier * b.actions.shape[1]
+        if c.target_entropy is None
+        else c.target_entropy * c.horizon_length
+    )
     excess = step.metrics["entropy"] - target
     step.train("log_alpha", lambda x: (np.exp(x) * excess, {}), c.lr, "temperature", skip=not clock.ends_step)
     step.metrics["alpha"] = alpha
@@ -427,7 +440,7 @@ def cql_update(step, c, b, noise, clock):
     weight = c.cql_min_q_weight_online if online else c.cql_min_q_weight
 
     next_actions, next_log_pi = draw(*there, noise["backup"][: n if c.cql_max_target_backup else 1])
-    next_qs = q_of(c, w["target_critic"], b.next_observations, next_actions).min(0)
+    next_qs = cautious(c, q_of(c, w["target_critic"], b.next_observations, next_actions))
     winner = next_qs.argmax(0), np.arange(rows)
     bootstrap = next_qs[winner] - c.backup_entropy * alpha * next_log_pi[winner]
     y = b.rewards + c.discount * b.masks * bootstrap
@@ -441,6 +454,8 @@ def cql_update(step, c, b, noise, clock):
     def penalty(log_multiplier, gap):
         multiplier = min(np.exp(log_multiplier), 1e6)
         return multiplier * weight * (gap - c.cql_target_action_gap) if c.cql_lagrange else weight * gap
+
+    gaps = []  # the first is for the weights as they are
 
     def critic_loss(critic):
         q = q_of(c, critic, s, a)
@@ -462,6 +477,7 @@ def cql_update(step, c, b, noise, clock):
             pairs |= {"gap": gap, "penalty": penalty(w["log_alpha_prime"], gap)}
             pairs |= {"loss": td + pairs["penalty"], "std": np.concatenate(seen, 1).std(1).mean(1)}
         metrics |= {f"q{k + 1}_{name}": pair[k] for name, pair in pairs.items() for k in (0, 1)}
+        gaps.append(pairs.get("gap"))
         return pairs["loss"].sum(), metrics
 
     limit = float(np.float32(1 - 1e-5))
@@ -470,7 +486,7 @@ def cql_update(step, c, b, noise, clock):
     def actor_loss(actor):
         policy = cql_policy(c, actor, s)
         action, log_pi = draw(*policy, noise["actor"])
-        likelihood = log_squashed(unsquashed, *policy)
+        likelihood = log_squashed(unsquashed, *policy, b.real == 1)
         gain = likelihood if clock.updates < c.bc_steps else q_of(c, w["critic"], s, action).min(0)
         return np.mean(alpha * log_pi - gain), {"log_prob": log_pi.mean(), "data_log_prob": likelihood.mean()}
 
@@ -480,11 +496,10 @@ def cql_update(step, c, b, noise, clock):
     step.follow("critic", c.soft_target_update_rate)
     step.metrics["alpha"] = alpha
     if c.use_automatic_entropy_tuning:
-        shortfall = step.metrics["log_prob"] + (-d if c.target_entropy is None else c.target_entropy)
+        shortfall = step.metrics["log_prob"] + (-d if c.target_entropy is None else c.target_entropy * c.horizon_length)
         train("log_alpha", lambda x: (-x * shortfall, {}), c.policy_lr, "temperature")
     if c.use_cql and c.cql_lagrange:
-        first, second = step.metrics["q1_gap"], step.metrics["q2_gap"]
-        train("log_alpha_prime", lambda x: (-(penalty(x, first) + penalty(x, second)) / 2, {}), c.qf_lr, "lagrange")
+        train("log_alpha_prime", lambda x: (-penalty(x, gaps[0]).mean(), {}), c.qf_lr, "lagrange")
         step.metrics["alpha_prime"] = min(np.exp(w["log_alpha_prime"]), 1e6)
 
 

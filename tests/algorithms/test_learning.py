@@ -1,5 +1,6 @@
 """Whole runs on problems whose answers are known."""
 
+import jax
 import numpy as np
 import pytest
 from support import SCRIPTS, read_log, rollouts, save, script
@@ -64,3 +65,29 @@ def test_evaluation_collection_and_the_loaded_policy_use_the_environments_units(
 def test_sac_learns_online():
     run = train("sac", env_name="Target-v0", online_steps=1200, random_steps=100, init_temperature=0.05)
     assert read_log(run, "eval")[-1]["return"] > -0.3  # the box's centre gets -1
+
+
+@pytest.mark.parametrize(("name", "chunks"), [*((name, True) for name in SCRIPTS), ("fql", False), ("iql", False)])
+def test_q_of_windows_reaches_its_known_value(name, chunks):
+    # Five steps pay 1 each, and then the task ends. The observation says which step it is.
+    age = np.arange(1000) % 5
+    actions = np.random.default_rng(0).uniform(-1, 1, 1000)
+    path = save(observations=np.eye(5)[age], actions=actions, rewards=np.ones(1000), terminals=age == 4)
+    options = dict(horizon_length=3, action_chunking=chunks, num_qs=3, q_pessimism=0.5, **UNPENALISED.get(name, {}))
+    policy = script(name).load_policy(train(name, dataset=path, discount=0.5, max_steps=1500, **options))
+    critic = jax.tree.unflatten(policy.structure, policy.leaves)[0].critic
+    q = critic(policy.scale.inputs(policy.config, np.eye(5)[:, None]), np.zeros((5, 3 if chunks else 1)))
+    np.testing.assert_allclose(q.mean(axis=0), [1.9375, 1.875, 1.75, 1.5, 1], atol=0.05)
+
+
+def test_chunks_keep_a_plan_that_single_steps_cannot_see():
+    # The screen is blank, and each episode repeats its first action, which is left or right at random.
+    actions = np.tile([-0.7, 0.7], 100).repeat(3)
+    path = save(
+        observations=np.zeros(600), actions=actions, rewards=np.full(600, 1e-9), terminals=np.arange(600) % 3 == 2
+    )
+    options = dict(hidden_dims=(4,), actor_hidden_dims=(32, 32), max_steps=2000, reward_scale=1, horizon_length=3)
+    run = train("fql", dataset=path, actor_type="best_of_n", num_samples=1, **options)
+    policy = script("fql").load_policy(run)
+    signs = np.sign([policy(np.zeros((500, 1)))[:, 0] for _ in range(4)])
+    assert (signs[0] == signs[1:3]).mean() > 0.9 and 0.4 < (signs[0] == signs[3]).mean() < 0.6

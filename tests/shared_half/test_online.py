@@ -13,7 +13,7 @@ import sac
 def stored(run, module=iql):
     """The first seed's online transitions, oldest first."""
     saved = module.Checkpoint.read(run)
-    table = iql.Table(*(saved.arrays[f"ring/table/{name}"][0] for name in iql.Table._fields[:-1]), extras={})
+    table = iql.Table(*(saved.arrays[f"ring/table/{name}"][0] for name in iql.Table._fields[:-3]), extras={})
     count, size = saved.arrays["ring/count"][0], saved.arrays["ring/size"][0]
     rows = table.rows[np.arange(count - size, count) % len(table.rows)]
     return transitions(saved.config(module.Config), iql.Scale(**saved.scale), table, rows)
@@ -58,10 +58,18 @@ def test_an_offline_run_holds_no_buffer_and_an_online_step_copies_none():
     config, data, _ = load(dataset=save(**rollouts("Counter-v0", 2)), env_name="Counter-v0", online_steps=10**6, **TINY)
     learners = iql.new_learners.eval_shape(config, data)
     assert learners.ring is None
-    for sampling in ("uniform", "prioritized"):
-        config = config.model_copy(update=dict(sampling=sampling))
+    for sampling, horizon in ("uniform", 1), ("prioritized", 1), ("prioritized", 3):
+        config = config.model_copy(update=dict(sampling=sampling, horizon_length=horizon, action_chunking=False))
         learners = iql.new_learners.eval_shape(config, data)._replace(ring=iql.new_rings.eval_shape(config, data.scale))
-        arguments = config, learners, data, np.zeros((1, 6), np.float32), 10**6, iql.devices.Static(1)
+        arguments = (
+            config,
+            learners,
+            data,
+            np.zeros((1, 6), np.float32),
+            np.zeros((1, 1, 1)),
+            10**6,
+            iql.devices.Static(1),
+        )
         memory = iql.compiled(iql.online_step).lower(*arguments).compile().memory_analysis()
         assert memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes < 10**6
 
@@ -96,7 +104,7 @@ def test_the_sampler_and_the_policy_build_the_same_stacks():
         if i % 10 == 0:
             policy.reset()
         policy(observation)
-        np.testing.assert_array_equal(data.scale.inputs(config, policy.frames)[0], batch.observations[i])
+        np.testing.assert_array_equal(data.scale.inputs(config, policy.rollout.frames)[0], batch.observations[i])
         if i % 10:
             np.testing.assert_array_equal(batch.observations[i], batch.next_observations[i - 1])
 
@@ -104,7 +112,7 @@ def test_the_sampler_and_the_policy_build_the_same_stacks():
 @pytest.mark.parametrize("resets", [([0], [2]), (np.array([0, 2]),), ([True, False, True], [])])
 def test_a_policy_restarts_the_stacks_of_just_the_rows_that_are_reset(resets, monkeypatch):
     config, data, _ = load(dataset=save(**rollouts("Counter-v0", 2)), frame_stack=2, normalize_state=False)
-    monkeypatch.setattr(iql, "policy_actions", lambda config, structure, leaves, frames, calls: frames[:, 0])
+    monkeypatch.setattr(iql, "policy_actions", lambda config, structure, leaves, frames, calls: frames[:, :1])
     policy = iql.Policy(config, None, data.scale, 0)
     policy(np.full((3, 1), 7))
     for rows in resets:

@@ -72,7 +72,7 @@ def test_rows_are_drawn_by_priority_and_weighted_against_it():
 def test_crops_shift_each_row_alike_in_both_observations_on_one_coin():
     image = np.arange(100, dtype=np.uint8).reshape(10, 10, 1)
     images = np.broadcast_to(np.concatenate([image, image + 100], axis=-1), (300, 10, 10, 2))
-    batch = iql.Batch(*[np.zeros(300)] * 9)._replace(observations=images, next_observations=images + 1)
+    batch = iql.Batch(*[np.zeros(300)] * 10)._replace(observations=images, next_observations=images + 1)
     crops = jax.jit(jax.vmap(lambda key: iql.random_crop(batch, key, 0.25)))(jax.random.split(jax.random.key(0), 60))
     np.testing.assert_array_equal(crops.next_observations, np.asarray(crops.observations) + 1)
 

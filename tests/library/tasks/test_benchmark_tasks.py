@@ -24,6 +24,7 @@ import d4rl_gymnasium
 import iql
 from offline_rl.simulators.simulator import Simulator
 
+DOUBLE = "cube-double-play-singletask-v0"
 CUBE, MAZE = "cube-single-play-singletask-v0", "pointmaze-medium-navigate-singletask-task2-v0"
 
 
@@ -177,6 +178,22 @@ def test_a_failed_ogbench_download_leaves_nothing_and_a_retry_works(server, monk
     Path("cache/pointmaze-medium-navigate-v0.npz").write_bytes(b"<html>")
     with pytest.raises(iql.InputError, match="cache/pointmaze-medium-navigate-v0.npz is empty, cut short or damaged"):
         load(env_name=MAZE, data_dir="cache")
+
+
+def test_a_100m_set_is_fetched_and_each_file_is_relabelled_as_it_would_be_alone(server, monkeypatch):
+    ogbench = pytest.importorskip("ogbench")
+    monkeypatch.setattr(ogbench.utils, "DATASET_URL", server.url)
+    stem, files = "cube-double-play-100m-v0/cube-double-play-v0", ogbench_files(DOUBLE)
+    for i in range(100):
+        for suffix, content in zip(("", "-val"), files.values(), strict=True):
+            server.files[f"{stem}-{i:03}{suffix}.npz"] = content, len(content)
+    config, sharded, facts = load(env_name=DOUBLE, data_dir="cache", shard_interval=10)
+    _, alone, one = load(env_name=DOUBLE, dataset=f"cache/{stem}-099.npz")
+    assert facts["transitions"] == 100 * one["transitions"] and len(sharded.validation.rows)
+    np.testing.assert_array_equal(sharded.train.rewards, alone.train.rewards)
+    assert load(env_name=DOUBLE, dataset="cache/cube-double-play-100m-v0")[2]["sha256"] == facts["sha256"]
+    with pytest.raises(iql.InputError, match="no 100M set of pointmaze"):
+        load(env_name=MAZE, shard_interval=10)
 
 
 def test_simultaneous_jobs_share_one_ogbench_download(server, monkeypatch):
