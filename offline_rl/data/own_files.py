@@ -50,7 +50,7 @@ def load_own_file(options: Housekeeping, images: bool, files: Files, origin: Ori
         names = file.find(("observations", "actions", "rewards"), ["next_observations"], spellings) | flags
         if origin is None:
             origin = file.origin_of(names["observations"])
-        elif np.size(origin) not in (1, np.prod(file.column(names["observations"]).shape[1:])):
+        elif np.ndim(origin) and np.size(origin) != np.prod(file.column(names["observations"]).shape[1:]):
             origin = 0.0  # A checkpoint's, for other observations. The comparison of shapes will say so.
         arrays, extras = file.read(names, options.extra_keys, origin, turn_images=images and not literal)
         whole_actions = file.column(names["actions"]).dtype.kind != "f"

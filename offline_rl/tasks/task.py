@@ -85,7 +85,7 @@ class Task:
                     f"The data's actions have {action_size} numbers, but {self.name}'s have {self.action_box.low.size}."
                 )
             check_images(self.images, expected)
-            fits = np.size(origin) in (1, np.prod(expected))  # If a checkpoint's does not, `spaces_of` will say so.
+            fits = not np.ndim(origin) or np.size(origin) == np.prod(expected)  # If not, the survey will say so.
             steps.convert_observations(expected, self.images, origin if fits else None)
         return recording
 

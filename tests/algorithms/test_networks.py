@@ -83,7 +83,7 @@ def initial(name):
     module = importlib.import_module(name.partition("-")[0])
     options = dict(recipe=next(iter(module.RECIPES))) | INITS[name][0]
     config = module.Config(dataset="x.npz", env_name="Pendulum-v1", hidden_dims=(WIDTH,), **options)
-    batch = module.Batch(*[np.zeros((1, 20), np.float32), np.zeros((1, 5), np.float32)], *[None] * 7)
+    batch = module.Batch(*[np.zeros((1, 20), np.float32), np.zeros((1, 5), np.float32)], *[None] * 8)
     return jax.device_get(jax.jit(lambda key: module.init(config, key, batch))(key_of(0)))
 
 

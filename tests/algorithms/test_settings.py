@@ -76,7 +76,7 @@ RECIPES = {
         expectile=0.9, beta=10, advantage_critic="online", opt_decay_schedule=False,
     ),
     (ifql, "fql"): dict(FLOW, expectile=0.9, num_samples=32),
-    (fql, "fql"): dict(FLOW, alpha=10, q_agg="mean", normalize_q_loss=False),
+    (fql, "fql"): dict(FLOW, alpha=10, q_agg="mean", normalize_q_loss=False, actor_type="one_step", num_samples=32),
     (rebrac, "original"): dict(
         REBRAC, hidden_dims=(256,) * 3, activation="relu", init="fanin", lr=1e-3, batch_size=1024, explore_noise=0.03,
         explore_clip=None, online_bc_decay=True, offline_fraction=0.5,
@@ -102,7 +102,8 @@ RECIPES = {
 def test_recipes(module, recipe):
     shared = dict(RAW, hidden_dims=(256, 256), actor_hidden_dims=None, batch_size=256, discount=0.99, utd=1)
     shared |= dict(max_steps=MILLION, online_steps=0, offline_fraction=None, random_steps=0, data_size=None)
-    assert set(module.AlgoConfig.model_fields) - set(RECIPES[module, recipe]) == {"recipe"}
+    shared |= dict(horizon_length=1, sparse_reward=False, warmup_steps=0, num_qs=2, q_pessimism=None)
+    assert set(module.AlgoConfig.model_fields) - set(shared | RECIPES[module, recipe]) == {"recipe"}
     assert_has(module.Config(**OWN_FILE, recipe=recipe), **shared | RECIPES[module, recipe])
 
 

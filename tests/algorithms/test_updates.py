@@ -208,7 +208,7 @@ def test_metric_names(name, losses, others):
 
 # These shape only the first weights or other options. test_networks.py and test_settings.py cover them.
 NOT_IN_AN_UPDATE = {"recipe", "init", "orthogonal_init", "actor_fc_scale", "init_temperature", "failure_reward"}
-NOT_IN_AN_UPDATE |= {"policy_log_std_multiplier", "policy_log_std_offset"}
+NOT_IN_AN_UPDATE |= {"num_qs", "policy_log_std_multiplier", "policy_log_std_offset"}
 
 
 def changes_that_matter(script, option):

@@ -1,12 +1,14 @@
 """The speed benchmark's counts, medians and tables, and its stopwatch on a made-up peer. No test depends on a speed."""
 
 import os
+import time
 from importlib import import_module
 from pathlib import Path
 
 import commands
 import flops
 import numpy as np
+import psutil
 import pytest
 import rows
 import speed
@@ -134,8 +136,8 @@ def test_a_peer_is_timed_through_its_main_program_and_then_ended(tmp_path):
     turns = speed.rates([[timer]], 2)
     for rate in next(turns), next(turns):
         assert rate["section"] == "updates" and rate["value"] == np.median(rate["rates"])
-        _, status = os.waitpid(int((tmp_path / "algos" / "iql.py.pid").read_text()), os.WUNTRACED)
-        assert os.WIFSTOPPED(status)  # between its turns
+        peer = psutil.Process(int((tmp_path / "algos" / "iql.py.pid").read_text()))
+        assert any(time.sleep(0.01) or peer.status() == psutil.STATUS_STOPPED for _ in range(500))  # between its turns
     assert not list(turns)
     with pytest.raises(ProcessLookupError):
         os.kill(int((tmp_path / "algos" / "iql.py.pid").read_text()), 0)

@@ -69,7 +69,7 @@ def test_columns_that_never_vary_stay_finite():
     batch, data, _ = loaded(dict(normalize_state=True), observations=observations, actions=observations)
     assert not batch.observations[:, 0].any() and not batch.actions[:, 0].any()
     np.testing.assert_allclose([batch.observations[:, 1].mean(), batch.observations[:, 1].std()], [0, 1], atol=1e-6)
-    assert data.scale.actions(np.ones((1, 2)))[0].tolist() == [np.float32(0.1), 49]
+    assert data.scale.actions(np.ones((1, 2)))[0, 0].tolist() == [np.float32(0.1), 49]
 
 
 def test_validation_holds_out_whole_episodes_whatever_the_seed():
@@ -155,4 +155,4 @@ def test_the_loader_agrees_with_a_plain_loop(flags, stored, stack):
     config, data, _ = load(**options)
     padded = jax.tree.map(lambda x: np.resize(x, (64, *x.shape[1:])), data.train)  # one shape, so one compilation
     batch = transitions(config, data.scale, padded)
-    np.testing.assert_allclose(columns(batch)[: len(data.train.rows), :-1], expected, atol=1e-5)
+    np.testing.assert_allclose(columns(batch)[: len(data.train.rows), :-2], expected, atol=1e-5)

@@ -8,14 +8,14 @@ from support import SCRIPTS, TINY, columns, load, read_log, rollouts, save, scri
 
 import cql
 
-UNIT, FACTOR, SHIFT = 1024, 1 / 64, 1.7e9  # of OddSlider-v0
+UNIT, FACTOR, SHIFT = 1024, 1 / 64, 1.7e9  # of OddSteering-v0
 OPTIONS = dict(cql=dict(calibrate=True, cql_n_actions=2), sac=dict(random_steps=0, utd=1, num_qs=2))
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_offline_and_online_training_and_the_loaded_policy(name):
     module, runs = script(name), []
-    for env_name in ("Slider-v0", "OddSlider-v0"):
+    for env_name in ("Steering-v0", "OddSteering-v0"):
         options = dict(dataset=save(**rollouts(env_name, 10)), env_name=env_name, max_steps=20, online_steps=25)
         runs.append(module.train(module.Config(**TINY | options | OPTIONS.get(name, {}))))
     plain, odd = (module.load_policy(run) for run in runs)
@@ -46,7 +46,7 @@ def test_the_networks_see_the_same_transitions_and_floors(unit, factor, shift):
 
 
 def test_a_users_own_reward_scale_multiplies_the_raw_reward():
-    arrays = rollouts("Slider-v0", 2)
+    arrays = rollouts("Steering-v0", 2)
     for options, expected in [
         (dict(reward_scale=3), 3 * arrays["rewards"]),
         (dict(reward_bias=1), arrays["rewards"] + 1),

@@ -196,7 +196,7 @@ def test_exploration_plays_whole_chunks_and_plans_anew_after_random_steps_resets
 
 def test_a_policy_plans_once_a_chunk_for_each_row_in_the_environments_units(monkeypatch):
     numbered(monkeypatch, iql)
-    config, data, _ = load(env_name="Slider-v0", max_steps=0, online_steps=9, horizon_length=3, frame_stack=2)
+    config, data, _ = load(env_name="Steering-v0", max_steps=0, online_steps=9, horizon_length=3, frame_stack=2)
     policy, played = iql.Policy(config, None, data.scale, 0), []
     for t in range(7):
         if t == 4:

@@ -267,7 +267,7 @@ def test_unfinished_runs_are_flagged_and_not_scored(drawn):
         ("Not finite", "nan"),
         ("Unreadable", "foreign"),
     }
-    assert "At step 500,000 of 1,000,000" in text and "Unfinished runs are left out." in text
+    assert "At step 500,000 of 1,000,000" in text and "Unfinished, and left out: 5 of 7 seeds." in text
 
 
 def test_a_linked_run_counts(drawn):
@@ -284,7 +284,7 @@ def test_diverged_seeds_are_marked_wherever_their_methods_score_goes(drawn):
     text, _ = run_report("metrics=")
     assert "Unfinished" not in text and "| Diverged |" in text
     for name in ("scores-d4rl.tex", "aggregate-1.tex", "scores.csv", "report.html"):
-        assert "diverged" in Path("report", name).read_text(), name
+        assert "diverged" in Path("report", name).read_text().lower(), name
     assert any("diverged" in label.get_text() for label in next(iter(drawn)).axes[0].get_yticklabels())
 
 

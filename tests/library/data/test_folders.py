@@ -32,7 +32,7 @@ def everything(**options):
 
 @pytest.mark.parametrize("dataset", ["parts", "parts/", "parts/episode_*", "**/episode_*"])
 def test_a_folder_of_episodes_gives_the_transitions_of_one_file(dataset):
-    arrays = rollouts("OddSlider-v0", 4)
+    arrays = rollouts("OddSteering-v0", 4)
     write_parts(arrays, [10, 20, 30], without=("timeouts", "terminals"))
     (ours, facts), (theirs, whole) = everything(dataset=dataset), everything(dataset=save("all [1].npz", **arrays))
     np.testing.assert_array_equal(ours, theirs)
@@ -56,7 +56,7 @@ def test_marks_count_rows_within_their_own_file():
     ],
 )
 def test_a_bad_file_is_named(change, message):
-    write_parts(rollouts("Slider-v0", 3), [10, 20])
+    write_parts(rollouts("Steering-v0", 3), [10, 20])
     changed = dict(np.load("parts/episode_10.npz")) | change
     save("parts/episode_10.npz", **{key: x for key, x in changed.items() if x is not None})
     with pytest.raises(iql.InputError, match=message):
@@ -67,7 +67,7 @@ def test_a_bad_file_is_named(change, message):
 
 @pytest.mark.parametrize("rewards", ["standardize_reward", "normalize_reward"])
 def test_shards_are_measured_and_hashed_as_a_whole(rewards):
-    arrays = rollouts("OddSlider-v0", 9)
+    arrays = rollouts("OddSteering-v0", 9)
     arrays["rewards"][:10] = 0
     write_parts(arrays, [10, 60])
     options = {"dataset": "parts", rewards: True}
@@ -109,7 +109,7 @@ def test_each_file_takes_its_turn_and_no_more_than_two_are_held(monkeypatch):
 
 
 def test_a_sharded_run_resumes_exactly_and_notices_a_change_in_any_file():
-    write_parts(rollouts("Slider-v0", 12), [30, 80])
+    write_parts(rollouts("Steering-v0", 12), [30, 80])
     options = TINY | dict(dataset="parts", shard_interval=4, validation_fraction=0.3, horizon_length=2, log_interval=5)
     options |= dict(opt_decay_schedule=False, max_steps=20)
     whole = iql.train(iql.Config(**options))
@@ -118,6 +118,6 @@ def test_a_sharded_run_resumes_exactly_and_notices_a_change_in_any_file():
     assert_same_arrays(arrays_of(resumed), arrays_of(whole))
     assert read_log(resumed) == read_log(whole) and "validation_q_mean" in read_log(whole)[0]
 
-    save("parts/episode_8.npz", **rollouts("Slider-v0", 3, seed=50))
+    save("parts/episode_8.npz", **rollouts("Steering-v0", 3, seed=50))
     with pytest.raises(iql.InputError, match="The dataset has changed"):
         iql.train(iql.Config(**options | dict(max_steps=30, save_dir="cut")))

@@ -51,7 +51,7 @@ def test_infinite_limits_parse_and_survive_json():
         ("iql", "--sed 3", "Did you mean seed?"),
         ("iql", "seed=1 --seed 2", "seed is given twice"),
         ("iql", "config=none.yaml", "no file none.yaml"),
-        ("iql", "dataset=. max_steps=1", ". is a folder"),
+        ("iql", "dataset=. max_steps=1", "no file in ."),
         ("sac", "env_name=Endless-v0", "max_traj_length"),
         ("iql", "discount=1.5", "discount=1.5"),
         ("iql", "max_steps=2.5", "max_steps=2.5"),
