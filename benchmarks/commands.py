@@ -56,7 +56,7 @@ def ours(row: Row, who: Contestant, plan: Plan, dataset: Path, folder: Path) -> 
     if row.chunk > 1:
         numbers |= dict(horizon_length=row.chunk)
     if row.best_of:
-        options |= dict(actor_type="best_of_n", num_samples=row.best_of)
+        options |= dict(actor_type="best_of_n", num_samples=str(row.best_of))
     if plan.launch:
         numbers |= dict(keep_interval=1)
     pixels = f"encoder=impala_small frame_stack={FRAME_STACK} p_aug={P_AUG}" if row.task is PIXELS else ""

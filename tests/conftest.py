@@ -21,7 +21,7 @@ def compilation_cache(tmp_path_factory):
 def isolated(tmp_path, monkeypatch):
     """No test writes into the checkout or into the user's caches."""
     monkeypatch.chdir(tmp_path)
-    for variable in ("MINARI_DATASETS_PATH", "D4RL_DATASET_DIR"):
+    for variable in ("MINARI_DATASETS_PATH", "D4RL_DATASET_DIR", "XDG_CACHE_HOME"):
         monkeypatch.setenv(variable, str(tmp_path / variable.lower()))
 
 

@@ -44,7 +44,11 @@ def rollouts(env_name, episodes, seed=0):
             rows.append((observation, action, reward, successor, terminated, truncated))
             observation, ended = successor, terminated or truncated
     keys = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
-    return {key: np.array(column) for key, column in zip(keys, zip(*rows, strict=True), strict=True)}
+    arrays = {}
+    for key, column in zip(keys, zip(*rows, strict=True), strict=True):
+        parts = column[0] if isinstance(column[0], dict) else {}
+        arrays |= {f"{key}/{part}": np.array([x[part] for x in column]) for part in parts} or {key: np.array(column)}
+    return arrays
 
 
 def load(module=iql, **options):

@@ -130,6 +130,33 @@ class Dot(gym.Env):
         return self.frame().repeat(3, axis=2).repeat(4, axis=0).repeat(4, axis=1)
 
 
+class Beacon(gym.Env):
+    """Steer to a light. The camera shows the light but not the robot, and the state says where the robot is."""
+
+    action_space = Box(-0.4, 0.4, (2,))
+
+    def __init__(self, wrist=False):
+        extra = {"wrist": Box(0, 255, (8, 12, 1), np.uint8)} if wrist else {}
+        self.observation_space = Dict(top=Box(0, 255, (16, 16, 3), np.uint8), state=Box(-9, 9, (2,)), **extra)
+
+    def observe(self):
+        x, y = (np.exp(-(((np.linspace(-1.2, 1.2, 16) - at) / 0.3) ** 2)) for at in self.light)
+        parts = {"top": np.uint8(np.outer(x, y)[..., None] * [255, 128, 64]), "state": np.float32(self.position)}
+        if "wrist" in self.observation_space.keys():  # noqa: SIM118 (`in` asks a space about a value)
+            parts["wrist"] = self.np_random.integers(0, 256, (8, 12, 1), np.uint8)
+        return parts
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.position, self.light = self.np_random.uniform(-1, 1, (2, 2))
+        return self.observe(), {}
+
+    def step(self, action):
+        self.position = self.position + action
+        distance = float(np.linalg.norm(self.position - self.light))
+        return self.observe(), -distance, False, False, {"success": distance < 0.15}
+
+
 class Maze(gym.Env):
     """Dictionary observations whose live order is not alphabetical."""
 
@@ -155,6 +182,8 @@ class Maze(gym.Env):
 gym.register("Counter-v0", "toys:Counter", max_episode_steps=3)
 gym.register("Falling-v0", "toys:Counter", max_episode_steps=3, kwargs={"falls_at": 2})
 gym.register("Uneven-v0", "toys:Uneven")
+gym.register("Beacon-v0", "toys:Beacon", max_episode_steps=8)
+gym.register("TwoCameras-v0", "toys:Beacon", max_episode_steps=8, kwargs={"wrist": True})
 gym.register("Target-v0", "toys:Target")
 gym.register("Dot-v0", "toys:Dot", max_episode_steps=10)
 gym.register("Maze-v0", "toys:Maze", max_episode_steps=3)

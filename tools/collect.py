@@ -19,6 +19,7 @@ from scripts import find_script, load
 from tqdm import tqdm
 
 from offline_rl.data.arrays import Arrays
+from offline_rl.data.named import parts_of
 from offline_rl.errors import InputError, did_you_mean
 from offline_rl.options.cli import run_tool
 from offline_rl.options.housekeeping import Housekeeping
@@ -154,21 +155,36 @@ def record(run: Path, options: Options) -> None:
                 if options.noise:
                     width = np.where(box.is_bounded(), box.high - box.low, 2)
                     action = (action + rng.normal(0, options.noise * width / 2)).clip(box.low, box.high)
-                successor, reward, terminated, ended = simulator.step(action)
-                rows.append((observation, action, reward, successor, terminated, ended and not terminated))
-                observation = successor
+                before = recorded(simulator, observation)
+                observation, reward, terminated, ended = simulator.step(action)
+                rows.append(
+                    (before, action, reward, recorded(simulator, observation), terminated, ended and not terminated)
+                )
             returns.append(sum(simulator.rewards))
     save(path, columns(rows, "observations", "actions", "rewards", "next_observations", "terminals", "timeouts"))
-    if simulator.keys:
-        print(f"Train on it with observation_keys=[{','.join(simulator.keys)}]")
+    if simulator.layout.names != tuple(sorted(simulator.layout.names)):
+        print(f"Train on it with observation_keys=[{','.join(simulator.layout.names)}]")
     print(f"Return in {config.env_name}: {np.mean(returns):.1f} ± {np.std(returns):.1f} over {n} episodes.")
+
+
+def recorded(simulator: Simulator, observation: Any) -> Any:
+    """A dictionary's parts stay apart, as the environment gave them."""
+    if not simulator.layout:
+        return observation
+    return {name: np.array(part) for name, part in parts_of(simulator.raw, simulator.layout.names).items()}
 
 
 # ---- Files and the command line --------------------------------------------------------------------------------------
 
 
 def columns(rows: list[tuple], *names: str) -> Arrays:
-    return {name: np.array([row[i] for row in rows]) for i, name in enumerate(names)}
+    arrays: Arrays = {}
+    for name, values in zip(names, zip(*rows, strict=True), strict=True):
+        if isinstance(values[0], dict):
+            arrays |= {f"{name}/{part}": np.array([value[part] for value in values]) for part in values[0]}
+        else:
+            arrays[name] = np.array(values)
+    return arrays
 
 
 def prepare(*paths: Path) -> None:

@@ -1,4 +1,4 @@
-"""Copies the shared half of one script into the other five.
+"""Copies the shared half of one script into the others.
 
 python tools/sync.py iql.py    # after editing iql.py below its marker
 python tools/sync.py           # only checks: prints a diff and exits with 1 if the halves differ
@@ -10,7 +10,15 @@ import re
 import sys
 from pathlib import Path
 
-SCRIPTS = ("cql.py", "fql.py", "ifql.py", "iql.py", "rebrac.py", "sac.py")  # by name, so that forks are left alone
+SCRIPTS = (
+    "bc.py",
+    "cql.py",
+    "fql.py",
+    "ifql.py",
+    "iql.py",
+    "rebrac.py",
+    "sac.py",
+)  # by name, so that forks are left alone
 MARKER = "# ==== SHARED"
 ROOT = Path(__file__).resolve().parent.parent
 

@@ -10,12 +10,14 @@ from offline_rl.errors import InputError, require_finite
 from offline_rl.runs.checkpoints import named
 
 
-def check(act: Callable, update: Callable, states: Any, batch: Any, clock: Any) -> None:
+def check(act: Callable, update: Callable, states: Any, batch: Any, clock: Any, td_error: bool = True) -> None:
     """Traces both functions for their shapes alone. `states` has a leading axis of seeds."""
     state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), states)
     key = jax.eval_shape(jax.random.key, 0)
     for explore, rows in ((False, 1), (True, len(batch.actions))):
-        observations = jax.ShapeDtypeStruct((rows, *batch.observations.shape[1:]), batch.observations.dtype)
+        observations = jax.tree.map(
+            lambda x, n=rows: jax.ShapeDtypeStruct((n, *x.shape[1:]), x.dtype), batch.observations
+        )
         actions = jax.eval_shape(lambda *x, explore=explore: act(*x, explore), state, observations, key)
         check_act(actions, (rows, *batch.actions.shape[1:]))
 
@@ -23,7 +25,7 @@ def check(act: Callable, update: Callable, states: Any, batch: Any, clock: Any) 
         batch = batch._replace(extras=Extras(batch.extras))
         return update(state, batch, key, clock._replace(step=count, updates=count))
 
-    check_update(jax.eval_shape(traced, state, batch, key, 0), state, len(batch.actions))
+    check_update(jax.eval_shape(traced, state, batch, key, 0), state, len(batch.actions) if td_error else None)
 
 
 class Extras(dict):
@@ -40,7 +42,7 @@ def check_act(actions: Any, expected: tuple[int, ...]) -> None:
         raise InputError(f"act must return one action for each observation, here of shape {expected}, not {found}.")
 
 
-def check_update(result: Any, state: Any, batch_size: int) -> None:
+def check_update(result: Any, state: Any, batch_size: int | None) -> None:
     if not (type(result) is tuple and len(result) == 2 and isinstance(result[1], dict)):
         raise InputError("update must return the new state and a dictionary of metrics.")
     new_state, metrics = result
@@ -53,7 +55,7 @@ def check_update(result: Any, state: Any, batch_size: int) -> None:
             )
     if jax.tree.structure(new_state) != jax.tree.structure(state):
         raise InputError("update must return a state like the one it was given, but its networks have changed places.")
-    if "td_error" not in metrics or metrics["td_error"].shape != (batch_size,):
+    if batch_size and ("td_error" not in metrics or metrics["td_error"].shape != (batch_size,)):
         found = f"it has the shape {metrics['td_error'].shape}" if "td_error" in metrics else "there is none"
         raise InputError(f"update's metrics must have a td_error for each row, of shape {(batch_size,)}, but {found}.")
 

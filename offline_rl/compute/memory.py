@@ -13,11 +13,13 @@ from offline_rl.errors import InputError
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
-def require_memory(what: str, on_host: int, on_device: int = 0) -> None:
+def require_memory(what: str, on_host: int, on_device: int = 0, way_out: str = "") -> None:
     """Compares each need, in bytes, with its own limit."""
     for needed, free, place in ((on_host, free_on_host(), "memory"), (on_device, device_limit(), "device memory")):
         if needed > free:
-            raise InputError(f"{what} needs {needed / 1e9:,.1f} GB of {place}, and {free / 1e9:,.1f} GB is free.")
+            raise InputError(
+                f"{what} needs {needed / 1e9:,.1f} GB of {place}, and {free / 1e9:,.1f} GB is free. {way_out}".strip()
+            )
 
 
 def require_room_to_train(learners: Any, data: Any, n_seeds: int, held: int = 1) -> None:

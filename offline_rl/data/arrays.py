@@ -26,5 +26,10 @@ def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 def hash_arrays(arrays: Arrays) -> str:
     digest = hashlib.sha256()
     for key in sorted(arrays):
-        digest.update(np.ascontiguousarray(arrays[key]).data)
+        digest.update(np.ascontiguousarray(arrays[key]).reshape(-1).view(np.uint8))
     return digest.hexdigest()
+
+
+def combined_hash(hashes: list[str]) -> str:
+    """Covers files' contents and their order, but not their names."""
+    return hashes[0] if len(hashes) == 1 else hashlib.sha256("".join(hashes).encode()).hexdigest()

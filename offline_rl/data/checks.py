@@ -1,8 +1,11 @@
 """Checks the lengths, shapes and values of a reader's arrays."""
 
+from typing import Any
+
 import numpy as np
 
 from offline_rl.data.arrays import Arrays, slices
+from offline_rl.data.named import Named, leaves
 from offline_rl.errors import InputError
 
 FLAGS = ("terminals", "timeouts")
@@ -10,10 +13,13 @@ FLAGS = ("terminals", "timeouts")
 
 def checked(arrays: Arrays, source: str) -> Arrays:
     """The same arrays, each in its usual shape and type."""
-    n, result = len(arrays["actions"]), {}
+    n, result = len(arrays["actions"]), dict[str, Any]()
     if n == 0:
         raise InputError(f"{source} is empty.")
     for key, x in arrays.items():
+        if isinstance(x, Named):  # Its parts were checked as they were joined.
+            result[key] = x
+            continue
         check_column(key, x, n, source)
         if key in (*FLAGS, "rewards"):
             if x.size != n:
@@ -23,14 +29,19 @@ def checked(arrays: Arrays, source: str) -> Arrays:
             result[key] = x.reshape(n, -1).astype(np.float32, copy=False)
         else:
             result[key] = x
-    if result.get("next_observations", result["observations"]).shape != result["observations"].shape:
+    shapes = [[x.shape for x in leaves(result[key])] for key in ("observations", "next_observations") if key in result]
+    if shapes[0] != shapes[-1]:
         raise InputError(f"{source}: observations and next_observations differ in shape.")
     return result
 
 
+def check_length(key: str, shape: tuple[int, ...], n: int, source: str) -> None:
+    if shape[0] != n or 0 in shape:
+        raise InputError(f"{source}: {key} has the shape {shape}, but actions has {n} rows.")
+
+
 def check_column(key: str, x: np.ndarray, n: int, source: str) -> None:
-    if len(x) != n or x.size == 0:
-        raise InputError(f"{source}: {key} has the shape {x.shape}, but actions has {n} rows.")
+    check_length(key, x.shape, n, source)
     if x.dtype.kind == "f":
         for rows in slices(x):
             if not (finite := np.isfinite(x[rows])).all():

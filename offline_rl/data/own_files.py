@@ -1,14 +1,16 @@
 """A user's own file: the usual spellings of its keys, and the ways in which it may mark episodes."""
 
-from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
 from offline_rl.data.arrays import slices
 from offline_rl.data.checks import as_flags, check_column
-from offline_rl.data.files import GYMNASIUM_NAMES, ArrayFile
+from offline_rl.data.files import GYMNASIUM_NAMES, ArrayFile, Source, columns_of
 from offline_rl.data.folders import Files
-from offline_rl.data.plausibility import require_plausible
+from offline_rl.data.named import Keys, leaves
+from offline_rl.data.observations import View
+from offline_rl.data.plausibility import NEEDS_NO_REWARD, require_plausible
 from offline_rl.data.steps import Origin, Recording, Steps
 from offline_rl.errors import InputError
 from offline_rl.options.housekeeping import Housekeeping
@@ -17,10 +19,10 @@ SPELLINGS = {
     "observations": ["observation", "obs", "states", "state"],
     "next_observations": ["next_observation", "next_obs", "obs_next", "new_obs", "next_states", "next_state"],
     "actions": ["action", "act"],
-    "rewards": ["reward", "rew"],
+    "rewards": ["reward", "rew", "next.reward"],
     "terminals": ["terminations", "terminated", "terminateds", "termination", "terminal"],
-    "timeouts": ["truncations", "truncated", "truncateds", "truncation", "timeout", "time_outs"],
-    "dones": ["done"],
+    "timeouts": ["truncations", "truncated", "truncateds", "truncation", "timeout", "time_outs", "next.truncated"],
+    "dones": ["done", "next.done"],
     "episode_index": ["episode", "episodes", "episode_id", "episode_ids", "episode_indices", "episode_idx"],
     "episode_ends": ["episode_end", "episode_terminals", "is_last"],
     "episode_starts": ["episode_start", "is_first"],
@@ -28,54 +30,101 @@ SPELLINGS = {
 MARKS = ("dones", "episode_index", "episode_ends", "episode_starts")
 
 
-def holds_images(path: str | None) -> bool:
-    """Judged from the file's header. What is wrong with a file is reported when it is read."""
-    if path is None:
-        return False
-    with suppress(InputError), Files.at(path).one_by_one()[0].open() as file:
-        return len(file.column(file.find(["observations"], [], SPELLINGS)["observations"]).shape) == 4
-    return False
-
-
 def load_own_file(options: Housekeeping, images: bool, files: Files, origin: Origin) -> Recording:
-    path, literal = files.path, options.literal_data
-    with files.open() as file:
-        spellings = GYMNASIUM_NAMES if literal else SPELLINGS
-        flags = file.find([], ("terminals", "timeouts"), spellings)
-        marks = {} if literal else file.find([], MARKS, spellings)
-        require_clear_ends(file, flags, marks)
-        if not (flags or marks or files.members):
-            file.find(["observations"], [], SPELLINGS)  # A file of something else gets the plainer message.
-            raise InputError(f"{path} has no terminals, timeouts or episode_index to say where its episodes end.")
-        names = file.find(("observations", "actions", "rewards"), ["next_observations"], spellings) | flags
-        if origin is None:
-            origin = file.origin_of(names["observations"])
-        elif np.ndim(origin) and np.size(origin) != np.prod(file.column(names["observations"]).shape[1:]):
-            origin = 0.0  # A checkpoint's, for other observations. The comparison of shapes will say so.
-        arrays, extras = file.read(names, options.extra_keys, origin, turn_images=images and not literal)
-        whole_actions = file.column(names["actions"]).dtype.kind != "f"
+    with files.open(options.robomimic_mask) as file:
+        steps = read_steps(file, options, View.of(options, images), origin, ends_itself=bool(files.members))
+        validation = None
+        if file.validation:
+            validation = read_steps(file.validation, options, View.of(options, images), steps.origin, True)
+        sha256 = file.sha256()
+    bounded = bool(options.env_name or (options.action_low and options.action_high))
+    require_plausible(steps, options, str(file.path), bounded)
+    return Recording(steps, sha256, validation, str(file.path))
 
-        n = len(arrays["actions"])
-        ends = {
-            mark: np.concatenate([marked_ends(part, mark, name, names["actions"]) for part in file.each()])
-            for mark, name in marks.items()
-        }
+
+def read_steps(file: ArrayFile, options: Housekeeping, view: View, origin: Origin, ends_itself: bool) -> Steps:
+    spellings = GYMNASIUM_NAMES if view.literal else SPELLINGS
+    flags = file.find([], ("terminals", "timeouts"), spellings)
+    marks = {} if view.literal else file.find([], MARKS, spellings)
+    if options.dones_are:
+        marks |= file.find(["dones"], [], spellings)
+        flags = {options.dones_are: marks["dones"]}
+    if options.learns_values:
+        require_clear_ends(file, flags, marks)
+    names = observation_sources(file, None if view.literal else view.keys, spellings)
+    if not (flags or marks or ends_itself or file.marks_all_ends):
+        raise InputError(f"{file.path} has no terminals, timeouts or episode_index to say where its episodes end.")
+    names |= flags | {"actions": action_source(file, options.action_key, spellings)} | reward_source(file, options)
+
+    usual = file.origin_of(names["observations"], view) if origin is None or np.ndim(origin) else origin
+    origin = usual if origin is None or np.size(origin) != np.size(usual) else origin  # or it is another task's
+    arrays, extras = file.read(names, options.extra_keys, origin, view)
+    n = len(arrays["actions"])
+    require_amounts(file, names["actions"], arrays["actions"], options)
+    ends = {
+        mark: np.concatenate([marked_ends(part, mark, name, part.length(names["actions"])) for part in file.each()])
+        for mark, name in marks.items()
+    }
     timeouts = arrays.get("timeouts", np.zeros(n, bool))
     arrays.setdefault("terminals", ends.get("dones", np.zeros(n, bool)) & ~timeouts)
-    steps = Steps.of(arrays, np.any([arrays["terminals"], timeouts, *ends.values()], axis=0), extras, origin=origin)
-    steps.ends[file.seams] = True
-    if steps.next_observations is not None and not literal:
+    arrays.setdefault("rewards", np.zeros(n, np.float32))
+    if file.marks_all_ends:
+        last = ends.get("episode_index", np.zeros(n, bool))
+    else:
+        last = np.any([arrays["terminals"], timeouts, *ends.values()], axis=0)
+    last[file.seams] = True
+    steps = Steps.of(arrays, last, extras, origin=origin, layout=file.layout(names["observations"], view))
+    if steps.next_observations is not None and not view.literal:
         follow_successors(steps, steps.next_observations)
+    return steps
 
-    if (
-        whole_actions
-        and not options.env_name
-        and steps.actions.shape[1] == 1
-        and np.isin(steps.actions, range(32)).all()
-    ):
-        raise InputError(f"{path}: actions look discrete, which is not supported. If they are amounts, save as floats.")
-    require_plausible(steps, options, str(path), bounded=bool(options.env_name))
-    return Recording(steps, files.sha256(), source=str(path))
+
+def observation_sources(file: ArrayFile, keys: Keys, spellings: Any = SPELLINGS) -> dict[str, Source]:
+    """`keys` name parts of the file's observations, or else columns of its own, or else parts of a simulator's."""
+    own = file.find([], ("observations", "next_observations"), spellings)
+    columns = file.find([], keys or (), {})
+    grouped = "observations" in own and own["observations"] not in file.entries
+    if keys and len(columns) == len(keys) and not (grouped and f"{own['observations']}/{keys[0]}" in file.entries):
+        successors = file.find([], [f"next_{key}" for key in keys], {})
+        sources: dict[str, Source] = {"observations": columns}
+        if len(successors) == len(keys):
+            sources["next_observations"] = dict(zip(keys, successors.values(), strict=True))
+        return sources
+    if "observations" not in own:
+        key = next((key for key in keys or () if key not in columns), "observations")
+        raise InputError(f"{file.missing(key)} observation_keys names the columns that are observed.")
+    sources = {key: file.source(name, keys) for key, name in own.items()}
+    if len({tuple(source) if isinstance(source, dict) else () for source in sources.values()}) > 1:
+        raise InputError(f"{file.path}: {' and '.join(own.values())} have different parts.")
+    return sources
+
+
+def action_source(file: ArrayFile, key: str | None, spellings: Any) -> Source:
+    """Several columns are joined in the order in which `key`, with commas, or else the file, has them."""
+    keys = [word.strip() for word in key.strip("[]").split(",")] if key else ["actions"]
+    try:
+        names = list(file.find(keys, [], {} if key else spellings).values())
+    except InputError as error:
+        raise InputError(f"{error} action_key names the column of actions.") from None
+    return file.source(names[0], sort=False) if len(names) == 1 else {name: name for name in names}
+
+
+def reward_source(file: ArrayFile, options: Housekeeping) -> dict[str, Source]:
+    if options.reward_key:
+        return {"rewards": file.find([options.reward_key], [], {})[options.reward_key]}
+    found = file.find([], ["rewards"], SPELLINGS)
+    if not found and options.learns_values:
+        raise InputError(f"{file.missing('rewards')} reward_key names their column. {NEEDS_NO_REWARD}")
+    return found
+
+
+def require_amounts(file: ArrayFile, source: Source, actions: np.ndarray, options: Housekeeping) -> None:
+    whole = all(file.column(name).dtype.kind != "f" for name in columns_of(source))
+    bounded = options.env_name or options.action_high
+    if whole and not bounded and actions.shape[1] == 1 and np.isin(actions, range(32)).all():
+        raise InputError(
+            f"{file.path}: actions look discrete, which is not supported. If they are amounts, give action_high."
+        )
 
 
 def require_clear_ends(file: ArrayFile, flags: dict[str, str], marks: dict[str, str]) -> None:
@@ -89,16 +138,16 @@ def require_clear_ends(file: ArrayFile, flags: dict[str, str], marks: dict[str, 
         )
     if "dones" in marks and not flags:
         raise InputError(
-            f"{file.path} is ambiguous: {marks['dones']} may be true ends or time limits. Save terminals and timeouts."
+            f"{file.path} is ambiguous: {marks['dones']} may be true ends or time limits. Save terminals and "
+            "timeouts, or say which they all are, with dones_are=terminals or dones_are=timeouts."
         )
     if "terminals" not in flags and "dones" not in marks:
         for key in sorted(keys & {"masks", "mask", "discount", "discounts", "is_terminal", "not_done", "not_dones"}):
             raise InputError(f"{file.path} is ambiguous: {key} may mark true ends. Save those rows as terminals.")
 
 
-def marked_ends(file: ArrayFile, mark: str, name: str, actions: str) -> np.ndarray:
+def marked_ends(file: ArrayFile, mark: str, name: str, n: int) -> np.ndarray:
     """True on each episode's last row."""
-    n = file.column(actions).shape[0]
     values, source = file.whole(name, "biufSU" if mark == "episode_index" else "biuf"), str(file.path)
     if mark == "episode_index":
         check_column(name, values, n, source)
@@ -117,23 +166,23 @@ def marked_ends(file: ArrayFile, mark: str, name: str, actions: str) -> np.ndarr
     raise InputError(f"{source}: {name} is neither a flag for each of the {n} rows, nor rising rows that cover them.")
 
 
-def follow_successors(steps: Steps, successors: np.ndarray) -> None:
+def follow_successors(steps: Steps, successors: Any) -> None:
     """Stored successors show two things that flags may not.
 
     Where one is not the next row, the episode has ended. Where one at a time limit is the next episode's first row, the
     logger stored the state after the reset, and the step is no transition.
     """
-    observations, n = steps.observations, len(steps.ends)
-    sample = observations[:: max(n // 1000, 1)].astype(np.float32)
-    tolerance = 0 if observations.dtype == np.uint8 else 1e-5 * np.ptp(sample, axis=0) + 1e-6 * np.abs(sample).min(0)
-    jumps = np.ones(n, bool)
-    for piece in slices(observations, n - 1):
-        stored, following = successors[:-1][piece], observations[1:][piece]
-        differs = stored != following if observations.dtype == np.uint8 else np.abs(stored - following) > tolerance
-        jumps[:-1][piece] = differs.reshape(len(differs), -1).any(axis=1)
+    n, cuts = len(steps.ends), np.flatnonzero(steps.ends & ~steps.terminals)
+    jumps, moved = np.arange(n) == n - 1, np.zeros(len(cuts), bool)
+    for observations, stored in zip(leaves(steps.observations), leaves(successors), strict=True):
+        sample = observations[:: max(n // 1000, 1)]
+        exact = observations.dtype == np.uint8
+        tolerance = 0 if exact else 1e-5 * np.ptp(sample, axis=0) + 1e-6 * np.abs(sample).min(axis=0)
+        for piece in slices(observations, n - 1):
+            a, b = stored[:-1][piece], observations[1:][piece]
+            jumps[:-1][piece] |= (a != b if exact else np.abs(a - b) > tolerance).reshape(len(a), -1).any(axis=1)
+        moved |= (stored[cuts] != observations[cuts]).any(axis=tuple(range(1, observations.ndim)))
 
-    cuts = np.flatnonzero(steps.ends & ~steps.terminals)
-    moved = (successors[cuts] != observations[cuts]).any(axis=tuple(range(1, observations.ndim)))
     resets = np.zeros(n, bool)
     resets[cuts] = moved & ~jumps[cuts]
     if resets.sum() > np.count_nonzero(moved & (cuts < n - 1)) / 2:  # A logger does it every time. A few are chance.

@@ -3,11 +3,13 @@
 import numpy as np
 
 from offline_rl.data.arrays import slices
+from offline_rl.data.named import leaves, vectors_of
 from offline_rl.data.steps import Steps
 from offline_rl.errors import InputError
 from offline_rl.options.housekeeping import Housekeeping
 
 WAY_OUT = "If it is meant to be so, set allow_outliers=true."
+NEEDS_NO_REWARD = "bc.py clones data that has no rewards."
 RARE = 1000  # A glitch is in at most one row of this many.
 MIN_ROWS = 100  # With fewer, nothing tells a glitch from a tail.
 
@@ -21,22 +23,23 @@ def require_plausible(steps: Steps, options: Housekeeping, source: str, bounded:
     if options.allow_outliers or len(steps.ends) < MIN_ROWS:
         return
     require_no_padding(steps, source)
-    if steps.observations.dtype != np.uint8:
-        require_no_glitch("observations", steps.observations, source, limit=300, origin=steps.origin)
+    if (vectors := vectors_of(steps.observations)).dtype != np.uint8:
+        require_no_glitch("observations", vectors, source, limit=300, origin=steps.origin)
     if not bounded:
         require_no_glitch("actions", steps.actions, source, limit=4)
     require_no_glitch("rewards", steps.rewards, source, limit=10_000)
 
 
 def require_a_reward(found: bool | np.bool_, options: Housekeeping, source: str) -> None:
-    if not (found or options.online_steps):
-        raise InputError(f"{source}: every reward is 0, so no action is better than another.")
+    if options.learns_values and not (found or options.online_steps):
+        raise InputError(f"{source}: every reward is 0, so no action is better than another. {NEEDS_NO_REWARD}")
 
 
 def require_no_padding(steps: Steps, source: str) -> None:
     """Looks for runs of rows with nothing but zeros, up to the end of an episode or of the file."""
     blank = steps.rewards == 0
-    for columns, origin in ((steps.actions, 0.0), (steps.observations, steps.origin)):
+    *cameras, vectors = leaves(steps.observations)
+    for columns, origin in ((steps.actions, 0.0), (vectors, steps.origin), *((frames, 0.0) for frames in cameras)):
         rows = np.flatnonzero(blank)
         for piece in slices(columns, len(rows)):
             values = columns[rows[piece]].reshape(len(rows[piece]), -1)

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from offline_rl.data.arrays import Arrays, slices
-from offline_rl.data.folders import combined
+from offline_rl.data.arrays import Arrays, combined_hash, slices
+from offline_rl.data.named import Layout, vectors_of
 from offline_rl.data.steps import Recording, Steps
 from offline_rl.errors import InputError
 from offline_rl.tasks.task import Task
@@ -19,6 +19,7 @@ class Spaces(NamedTuple):
     low: np.ndarray  # in the shape of one action
     high: np.ndarray
     extras: Arrays  # an example of each
+    layout: Layout
 
 
 class Scaled(Protocol):
@@ -32,6 +33,8 @@ class Scaled(Protocol):
     def high(self) -> np.ndarray: ...
     @property
     def extras(self) -> Arrays: ...
+    @property
+    def layout(self) -> Layout: ...
 
 
 class Split(NamedTuple):
@@ -42,11 +45,11 @@ class Split(NamedTuple):
     held_out: np.ndarray  # of the recording's own validation steps, if it has any and no fraction is asked for
 
 
-def split(rows: np.ndarray, steps: Steps, validation_fraction: float, data_size: int | None) -> Split:
+def split(usable: np.ndarray, steps: Steps, validation_fraction: float, data_size: int | None) -> Split:
     """Chooses whole episodes, in a shuffle that no seed changes. `data_size` may cut the last one short."""
-    if not len(rows):
+    if not len(rows := np.flatnonzero(usable).astype(np.int32)):
         raise InputError("The data holds no transition: every row ends an episode, and next_observations is missing.")
-    rows, episodes = rows.astype(np.int32), episode_of(steps, rows)
+    episodes = episode_of(steps, rows)
     order = np.random.default_rng(0).permutation(np.flatnonzero(np.bincount(episodes)))
     n_held = max(round(validation_fraction * len(order)), 1) if validation_fraction else 0
     if n_held >= len(order):
@@ -69,7 +72,7 @@ class Moments(NamedTuple):
 
     n: int
     mean: np.ndarray
-    variance: np.ndarray
+    variance: Any
     example: np.ndarray  # one row
 
     @staticmethod
@@ -93,6 +96,7 @@ class Survey:
         """`features`: whether their moments are wanted, which take a pass over the observations."""
         self.task, self.saved, self.features = task, saved, features
         self.shape, self.origin = task.observation_shape, np.asarray(0.0)
+        self.layout = task.layout
         self.extras = task.extras or (saved.extras if saved else {})
         self.moments: Moments | None = None
         self.hashes: list[str] = []
@@ -101,14 +105,17 @@ class Survey:
 
     def add(self, recording: Recording, rows: Split) -> None:
         steps, returns = recording.steps, recording.steps.episode_returns
-        found = steps.observations.shape[1:], steps.actions.shape[1:]
+        vectors = vectors_of(steps.observations)
+        found = vectors.shape[1:], steps.actions.shape[1:]
         if self.hashes and found != (before := (self.shape, self.extremes["actions"].shape[1:])):
             raise InputError(f"{recording.source} has observations and actions of {found}, but earlier files {before}.")
-        self.shape, self.origin = found[0], np.asarray(steps.origin)
+        if self.hashes and steps.layout and not steps.layout.fits(self.layout):
+            raise InputError(f"{recording.source} has {steps.layout}, but earlier files {self.layout}.")
+        self.shape, self.origin, self.layout = found[0], np.asarray(steps.origin), steps.layout or self.layout
         self.extras = {key: np.zeros(x.shape[1:], x.dtype) for key, x in steps.extras.items()}
         self.hashes.append(recording.sha256)
-        if self.features:
-            moments = Moments.of(steps.observations, rows.measured)
+        if self.features and vectors.dtype != np.uint8:
+            moments = Moments.of(vectors, rows.measured)
             self.moments = self.moments.joined(moments) if self.moments else moments
         for name, x in dict(actions=steps.actions, rewards=steps.rewards, returns=returns).items():
             x = np.array([x.min(axis=0), x.max(axis=0), *self.extremes.get(name, [])])
@@ -117,7 +124,7 @@ class Survey:
         low, high = (self.saved.low, self.saved.high) if self.saved else self.declared_bounds()
         outside = 0  # If a checkpoint's bounds do not fit, `spaces` will say so.
         if np.size(low) == steps.actions.shape[1]:
-            outside = np.count_nonzero((steps.actions < np.ravel(low)) | (steps.actions > np.ravel(high)))
+            outside = int(np.count_nonzero((steps.actions < np.ravel(low)) | (steps.actions > np.ravel(high))))
         self.totals.update(
             transitions=len(rows.train),
             episodes=1 + int(np.count_nonzero(np.diff(episode_of(steps, rows.train)))),
@@ -126,14 +133,26 @@ class Survey:
             measured=len(rows.measured),
             reward_squares=np.square(steps.rewards[rows.measured], dtype=float).sum(),
             all_episodes=len(returns),
+            rows=len(steps.ends),
+            true_ends=int(steps.terminals[steps.ends].sum()),
             returns=returns.sum(),
             action_values=steps.actions.size,
             outside=outside,
         )
 
     def declared_bounds(self) -> tuple[Any, Any]:
+        """The environment's and, where it has none, the user's."""
         box = self.task.action_box
-        return (-np.inf, np.inf) if box is None else (box.low, box.high)
+        shape = self.extremes["actions"].shape[1:] if box is None else box.shape
+        own = (np.full(shape, -np.inf), np.full(shape, np.inf)) if box is None else (box.low, box.high)
+        bounds = []
+        for name, bound, given in zip(("action_low", "action_high"), own, self.task.given_bounds, strict=True):
+            if given and len(given) not in (1, bound.size):
+                raise InputError(f"{name} has {len(given)} numbers, and an action has {bound.size}.")
+            if given and np.abs(bound).max() < UNBOUNDED:
+                raise InputError(f"{name} is for actions that have no such bound, and {self.task.name} sets one.")
+            bounds.append(np.where(np.abs(bound) < UNBOUNDED, bound, np.resize(given, shape)) if given else bound)
+        return bounds[0], bounds[1]
 
     def spaces(self) -> Spaces:
         """The environment's or, where it sets no bound, the data's. Those of saved weights must fit, and are kept."""
@@ -142,6 +161,8 @@ class Survey:
             least, most = self.extremes["actions"]
             low = np.where(low > -UNBOUNDED, low, least.reshape(np.shape(low) or -1))
             high = np.where(high < UNBOUNDED, high, most.reshape(np.shape(high) or -1))
+        if np.any(low > high):
+            raise InputError(f"action_low and action_high leave no room: the bounds would be {low} to {high}.")
         for key, live in task.extras.items():
             if live.size != extras[key].size:
                 raise InputError(
@@ -153,12 +174,19 @@ class Survey:
                     f"The checkpoint is for observations {saved.mean.shape} and {saved.low.size} actions, "
                     f"but this task has {shape} and {np.size(low)}."
                 )
-            if task.action_box is not None and (np.ravel([low, high]) != np.ravel([saved.low, saved.high])).any():
+            if (saved.layout.is_split or self.layout.is_split) and not saved.layout.fits(self.layout):
+                raise InputError(
+                    f"The checkpoint is for {saved.layout or 'an array'}, not {self.layout or 'an array'}."
+                )
+            if (task.action_box is not None or any(task.given_bounds)) and (
+                np.ravel([low, high]) != np.ravel([saved.low, saved.high])
+            ).any():
                 print(f"The restored weights keep their action bounds, {saved.low} to {saved.high}.")
-            return Spaces(saved.mean.shape, saved.low, saved.high, extras)
+            return Spaces(saved.mean.shape, saved.low, saved.high, extras, self.layout or saved.layout)
         if shape is None or max(np.max(high), -np.min(low)) >= UNBOUNDED:
             raise InputError(f"The actions of {task.name} are unbounded, and there is no data to take bounds from.")
-        return Spaces(shape, np.atleast_1d(low).astype(np.float32), np.atleast_1d(high).astype(np.float32), extras)
+        low, high = np.atleast_1d(low).astype(np.float32), np.atleast_1d(high).astype(np.float32)
+        return Spaces(shape, low, high, extras, self.layout)
 
     def mean_and_std(self) -> tuple[np.ndarray, np.ndarray]:
         """Each feature's. One that varies only by rounding has a σ of 0."""
@@ -177,16 +205,23 @@ class Survey:
         facts: dict[str, Any] = dict(
             transitions=totals["transitions"],
             episodes=totals["episodes"],
-            sha256=combined(self.hashes),
+            sha256=combined_hash(self.hashes),
             terminals=totals["terminals"],
             mean_return=float(totals["returns"] / totals["all_episodes"]),
             clipped_actions=float(totals["outside"] / totals["action_values"]),
             validation_transitions=totals["validation_transitions"],
         )
+        ends = f"{totals['true_ends']:,} end for real, and {totals['all_episodes'] - totals['true_ends']:,} are cut"
+        returns = "from {:,.6g} to {:,.6g}, with a mean of {:,.6g}".format(
+            *self.extremes["returns"], facts["mean_return"]
+        )
         print(
-            "Data: {transitions:,} transitions ({terminals:,} terminal) in {episodes:,} episodes, and "
-            "{validation_transitions:,} held out. Mean return {mean_return:,.6g}.".format(**facts),
-            f"Observations {self.shape}, actions {scale.low.shape}.",
-            f"{facts['clipped_actions']:.2%} of the action values were out of bounds, and are clipped.",
+            f"Data: {totals['rows']:,} rows in {totals['all_episodes']:,} episodes, of which {ends}.",
+            f"Training on {totals['transitions']:,} transitions ({totals['terminals']:,} terminal), "
+            f"with {totals['validation_transitions']:,} held out.",
+            f"Observations: {self.layout or self.shape}.",
+            f"Actions: {scale.low.shape}. {facts['clipped_actions']:.2%} of the values are out of bounds, and clipped.",
+            f"Returns: {returns}." if self.extremes["rewards"].any() else "Rewards: none.",
+            sep="\n  ",
         )
         return facts

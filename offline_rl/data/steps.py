@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from offline_rl.data.arrays import Arrays, aligned, slices
-from offline_rl.data.observations import stored_type
+from offline_rl.data.frames import as_bytes
+from offline_rl.data.named import Layout, each, leaves, vectors_of
 
 type Origin = np.ndarray | float | None  # what to measure observations from. None: the reader chooses.
 
@@ -15,19 +16,20 @@ type Origin = np.ndarray | float | None  # what to measure observations from. No
 class Steps:
     """Each array has a row per step."""
 
-    observations: np.ndarray  # minus `origin`
+    observations: Any  # an array or a Named, with `origin` taken from its vectors
     actions: np.ndarray  # (N, d)
     rewards: np.ndarray
     terminals: np.ndarray  # The task really ended, so nothing follows.
     ends: np.ndarray  # The next row belongs to another episode.
-    next_observations: np.ndarray | None = None
+    next_observations: Any = None
     extras: Arrays = dataclasses.field(default_factory=dict)
     unusable: np.ndarray | bool = False  # rows that the reader knows to be no transitions
     origin: Any = 0.0
+    layout: Layout = Layout()
 
     @classmethod
     def of(cls, arrays: Arrays, ends: np.ndarray, extras: Arrays, **others: Any) -> Self:
-        required = {key: arrays[key] for key in ("observations", "actions", "rewards", "terminals")}
+        required: dict = {key: arrays[key] for key in ("observations", "actions", "rewards", "terminals")}
         return cls(ends=ends, next_observations=arrays.get("next_observations"), extras=extras, **required, **others)
 
     def first(self, n: int) -> Steps:
@@ -56,13 +58,14 @@ class Steps:
         own = np.reshape(self.origin, shape) if np.ndim(self.origin) else self.origin
         self.origin = own if origin is None else origin
         for name in ("observations", "next_observations"):
-            if (x := getattr(self, name)) is not None:
-                x = stored_type(x, images, name).reshape(-1, *shape)
-                if np.any(own != self.origin):
-                    x -= self.origin - own
+            x = getattr(self, name)
+            if isinstance(x, np.ndarray):
+                x = (as_bytes(x, name) if images else x.astype(np.float32, copy=False)).reshape(-1, *shape)
                 setattr(self, name, x)
+            if x is not None and np.any(own != self.origin):
+                vectors_of(x)[:] -= self.origin - own
 
-    def take_observations(self) -> tuple[np.ndarray, np.ndarray]:
+    def take_observations(self) -> tuple[Any, np.ndarray]:
         """Each observation once, and for each step, the row of the one it led to.
 
         Most stored successors repeat the next row. The others go at the end. Both arrays leave this object, to save
@@ -73,16 +76,26 @@ class Steps:
         rows = np.arange(n, dtype=np.int32)
         if stored is None:
             return observations, rows + ~self.ends
-        differs = np.ones(n, bool)
-        for piece in slices(observations, n - 1):
-            unequal = stored[:-1][piece] != observations[1:][piece]
-            differs[:-1][piece] = unequal.reshape(len(unequal), -1).any(axis=1)
+        differs = rows == n - 1
+        for unequal in map(differ_from_the_next_row, leaves(stored), leaves(observations), strict=True):
+            differs[:-1] |= unequal
         others = stored[differs]
         del stored
-        joined = aligned((n + len(others), *observations.shape[1:]), observations.dtype)
         successors = rows + 1
         successors[differs] = n + np.arange(len(others))
-        return np.concatenate([observations, others], out=joined), successors
+        return each(appended, observations, others), successors
+
+
+def differ_from_the_next_row(stored: np.ndarray, observations: np.ndarray) -> np.ndarray:
+    differs = np.empty(len(stored) - 1, bool)
+    for piece in slices(observations, len(differs)):
+        unequal = stored[:-1][piece] != observations[1:][piece]
+        differs[piece] = unequal.reshape(len(unequal), -1).any(axis=1)
+    return differs
+
+
+def appended(x: np.ndarray, more: np.ndarray) -> np.ndarray:
+    return np.concatenate([x, more], out=aligned((len(x) + len(more), *x.shape[1:]), x.dtype))
 
 
 class Recording(NamedTuple):

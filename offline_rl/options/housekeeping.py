@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
+import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
 
 from offline_rl.options.parsing import explained
@@ -11,6 +12,7 @@ from offline_rl.options.parsing import explained
 type Settings = dict[str, Any]
 
 PathText = Annotated[str, Field(min_length=1), BeforeValidator(lambda x: x and os.path.expanduser(str(x)))]
+Bounds = Annotated[tuple[float, ...], BeforeValidator(lambda x: () if x is None else np.ravel(x).tolist())]
 
 # What a run reports, and where, has no effect on its weights. So these may change when it resumes.
 REPORTING = {
@@ -27,13 +29,27 @@ class Housekeeping(BaseModel, use_attribute_docstrings=True):
     env_name: str | None = Field(None, min_length=1)
     """A D4RL, OGBench, Minari or Gymnasium name. With no dataset either: the built-in pendulum task."""
     dataset: PathText | None = None
-    """Your own .npz or HDF5 file, or a folder or glob of them. For a D4RL or OGBench task: in its format."""
+    """Your own data: .npz, HDF5, robomimic, LeRobot, d3rlpy, Minari, CSV or Parquet, or a folder or glob of files."""
     shard_interval: PositiveInt | None = None
     """Hold one file of a folder on the device, and move to the next every this many updates (online: steps)."""
     data_dir: PathText | None = None
     """Where benchmark data is kept. Unset: the benchmark's own cache."""
     observation_keys: tuple[str, ...] | None = Field(None, min_length=1)
     """Which parts of a dictionary observation to use, and their order. Unset: all, by sorted name."""
+    action_key: str | None = Field(None, min_length=1)
+    """The data's column of actions, or several with commas. Unset: found by its name."""
+    reward_key: str | None = Field(None, min_length=1)
+    """The data's column of rewards. Unset: found by its name."""
+    dones_are: Literal["terminals", "timeouts"] | None = None
+    """What the data's dones mean, where nothing else in it tells true ends from time limits."""
+    robomimic_mask: str | None = Field(None, min_length=1)
+    """Train on the episodes under this mask, such as better. Unset: all. Its _valid mask is held out."""
+    image_size: int | None = Field(None, ge=1, le=4096)
+    """Resize frames to this many pixels a side, in the data, the simulator and the policy alike."""
+    action_low: Bounds = ()
+    """The actions' lower bound, where no environment gives one: a number, or one for each. Unset: the data's least."""
+    action_high: Bounds = ()
+    """The same for the upper bound."""
     extra_keys: tuple[str, ...] = ()
     """Further arrays with a row per step, which reach the losses as batch.extras[name]."""
     allow_outliers: bool = False
@@ -88,7 +104,11 @@ class Housekeeping(BaseModel, use_attribute_docstrings=True):
     """Options that stretch over a phase, each with that phase's length: max_steps or online_steps."""
     fixed_by_weights: ClassVar[set[str]] = set()
     """Options that trained weights depend on, though their shapes do not show it."""
+    learns_values: ClassVar[bool] = True
+    """Whether the algorithm needs rewards, and true ends told from time limits."""
 
+    _given: Settings = {}  # what the user set
+    _unmet: tuple[str, ...] = ()  # what is wrong with them, unless `train` is handed arrays
     _origin: str = ""  # where the settings come from, in words
     _replaced: Settings = {}  # for each option that the user chose, the value that the task would have had
 
@@ -104,6 +124,10 @@ class Housekeeping(BaseModel, use_attribute_docstrings=True):
     def among(options: Mapping[str, Any]) -> Housekeeping:
         """The housekeeping among any script's options."""
         return Housekeeping.exactly(**{name: x for name, x in options.items() if name in Housekeeping.model_fields})
+
+    def with_options(self, **changes: Any) -> Self:
+        """As if these had been given too."""
+        return type(self)(**self._given | changes)
 
     def conflicts(self) -> dict[str, Any]:
         """An algorithm's contradictory options: each message, and whether it applies."""

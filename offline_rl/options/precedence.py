@@ -39,6 +39,7 @@ def resolve(config: Housekeeping, given: Settings, lookup: Lookup) -> None:
     """Fills in a new `config`, or raises an InputError that names the options at fault."""
     model = type(config)
     given = model.exactly(**given).model_dump(exclude_unset=True)
+    typed = dict(given)
     if given.get("debug"):
         given["n_seeds"] = 1
     resumed = None
@@ -60,7 +61,9 @@ def resolve(config: Housekeeping, given: Settings, lookup: Lookup) -> None:
     BaseModel.__init__(config, **settings | given)
     chosen = {name for name, value in usual if name in given or getattr(config, name) != value}
     config._origin, config._replaced = origin, json.loads(usual.model_dump_json(include=chosen))
+    config._given = typed
     refuse(config.conflicts() | contradictions(config))
+    config._unmet = tuple(message for message, applies in needs_data(config, given).items() if applies)
 
 
 def resumed_settings(model: type[Housekeeping], given: Settings, lookup: Lookup, run: Checkpoint) -> Sourced:
@@ -95,18 +98,28 @@ def restored_settings(model: type[Housekeeping], given: Settings, lookup: Lookup
     online = {name: value for name, value in online.items() if value != offline.get(name)}
     dropped = REPORTING - {"data_dir", "eval_episodes", "allow_outliers"} | {"max_steps", "online_steps"}
     if any(given[name] != saved[name] for name in task):
-        dropped.add("literal_data")  # It was for the data that the run began with.
+        dropped |= {"literal_data", "robomimic_mask", "shard_interval"}  # They were for the data that it began with.
     kept = {name: value for name, value in saved.items() if name not in dropped}
     origin = ", ".join([f"those of {given['restore_path']}", *(f"{name}={value}" for name, value in online.items())])
     return Sourced(settings | kept | task | online, origin)
 
 
+def needs_data(config: Housekeeping, given: Settings) -> dict[str, object]:
+    benchmark, name = identify(config.env_name, config.dataset).benchmark, config.env_name
+    found: dict[str, object] = {}
+    if benchmark == "gymnasium":
+        found[f"{name} has no data: give dataset=, or max_steps=0 with online_steps."] = config.max_steps
+        for option in ("offline_fraction", "normalize_state", "normalize_reward", "standardize_reward", "data_size"):
+            found[f"{option} needs data, and {name} has none: give dataset=."] = given.get(option)
+    if benchmark != "file":
+        for option in ("action_key", "reward_key", "dones_are", "robomimic_mask"):
+            found[f"{option} is for your own data: give dataset=."] = given.get(option)
+    return found
+
+
 def contradictions(config: Housekeeping) -> dict[str, object]:
     benchmark = identify(config.env_name, config.dataset).benchmark
     found: dict[str, object] = {
-        f"{config.env_name} has no data: give dataset=, or max_steps=0 with online_steps.": (
-            benchmark == "gymnasium" and config.max_steps
-        ),
         "Nothing to do: max_steps and online_steps are 0, and there is no restore_path to evaluate.": (
             not config.total_steps and not config.restore_path
         ),

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from offline_rl.data.named import leaves
 from offline_rl.data.steps import Steps
 from offline_rl.errors import InputError
 from offline_rl.replay.priorities import Priorities
@@ -34,7 +35,7 @@ class Ring(NamedTuple):
         """An empty ring for `capacity` transitions like the example."""
         capacity = max(capacity, horizon)
         # Room for episodes' last observations: always enough for vectors, and for images if episodes average 8 steps.
-        last_rows = capacity // 8 if example.observations.dtype == jnp.uint8 else capacity
+        last_rows = capacity // 8 if leaves(example.observations)[0].dtype == jnp.uint8 else capacity
         length = capacity + last_rows + frame_stack + MAX_STALE + 2 * (horizon - 1)
         table = jax.tree.map(lambda x: jnp.zeros((length, *x.shape[1:]), x.dtype), example)
         priorities = Priorities.create(jnp.zeros(capacity)) if prioritized else None
@@ -118,6 +119,6 @@ def unpack(row: Array, table: Table) -> Outcome:
     observation, extras = table.observations[0], {name: x[0] for name, x in table.extras.items()}
     flag = jnp.zeros((), bool)
     like = Outcome(jnp.zeros(()), flag, flag, jnp.zeros((), int), observation, observation, extras)
-    leaves, structure = jax.tree.flatten(like)
-    parts = jnp.split(row, np.cumsum([x.size for x in leaves])[:-1])
-    return structure.unflatten(part.reshape(x.shape).astype(x.dtype) for part, x in zip(parts, leaves, strict=True))
+    examples, structure = jax.tree.flatten(like)
+    parts = jnp.split(row, np.cumsum([x.size for x in examples])[:-1])
+    return structure.unflatten(part.reshape(x.shape).astype(x.dtype) for part, x in zip(parts, examples, strict=True))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from offline_rl.data.named import each
 from offline_rl.errors import DivergedError, InputError
 
 
@@ -14,6 +15,7 @@ class Rollout:
     def __init__(self, frame_stack: int, chunk_length: int) -> None:
         self.frame_stack, self.chunk_length = frame_stack, chunk_length
         self.frames: Any = None  # (B, frame_stack, ...), oldest first
+        self.chunks: Any = None  # (B, chunk_length, ...), of which each row has `taken` some
         self.begun: list[int] = []  # rows whose next frame is an episode's first
 
     def reset(self, rows: Any = None) -> None:
@@ -22,13 +24,13 @@ class Rollout:
         else:
             self.begun += list(np.flatnonzero(rows) if np.asarray(rows).dtype == bool else rows)
 
-    def step(self, frame: np.ndarray, plan: Callable[[np.ndarray], Any]) -> np.ndarray:
+    def step(self, frame: Any, plan: Callable[[Any], Any]) -> np.ndarray:
         """Each row's next action. plan(frames) gives (B, chunk_length, ...), only if a row has none left."""
         if self.frames is None or self.frame_stack == self.chunk_length == 1:
-            self.frames, self.chunks = frame[:, None].repeat(self.frame_stack, axis=1), None
+            self.frames, self.chunks = each(lambda x: x[:, None].repeat(self.frame_stack, axis=1), frame), None
             self.taken = np.full(len(frame), self.chunk_length)
         elif len(frame) == len(self.frames):
-            self.frames = np.concatenate([self.frames[:, 1:], frame[:, None]], axis=1)
+            self.frames = each(lambda old, new: np.concatenate([old[:, 1:], new[:, None]], axis=1), self.frames, frame)
             self.frames[self.begun], self.taken[self.begun] = frame[self.begun, None], self.chunk_length
         else:
             raise InputError("The batch size has changed in mid-episode. Call policy.reset() first.")

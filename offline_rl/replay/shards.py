@@ -36,6 +36,8 @@ class Shards(ExitStack):
         index = step // self.options.shard_interval % len(self.loaders)
         if index == self.held:
             return data
+        for column in jax.tree.leaves((data.train, data.validation)):
+            column.delete()  # now, though the caller still holds it, so that there are never three files
         self.held, data = index, self.coming.result() if self.coming else self.load(index)
         if len(self.loaders) > 1:
             self.coming = self.thread.submit(self.load, (index + 1) % len(self.loaders))

@@ -1,11 +1,21 @@
 """The layout of transitions on the device, for a dataset and for an online buffer alike."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from offline_rl.data.named import Layout, Named, each
 from offline_rl.data.statistics import Scaled
+
+jax.tree_util.register_static(Layout)
+jax.tree_util.register_pytree_with_keys(
+    Named,
+    lambda x: ([(jax.tree_util.DictKey(name), part) for name, part in x.parts.items()], tuple(x.parts)),
+    lambda names, parts: Named(dict(zip(names, parts, strict=True))),
+)
 
 
 class Table(NamedTuple):
@@ -34,8 +44,12 @@ class Table(NamedTuple):
     @staticmethod
     def example(scale: Scaled, images: bool) -> Table:
         """One step of zeros, in the shapes that `scale` was fitted to."""
+        observations = jnp.zeros((1, *scale.mean.shape), jnp.uint8 if images else jnp.float32)
+        if (layout := scale.layout).is_split:
+            frames = {name: jnp.zeros((1, *shape), jnp.uint8) for name, shape in layout.shapes}
+            observations = layout.join(frames, observations.astype(jnp.float32))
         return Table(
-            observations=jnp.zeros((1, *scale.mean.shape), jnp.uint8 if images else jnp.float32),
+            observations=observations,
             actions=jnp.zeros((1, scale.low.size)),
             rewards=jnp.zeros(1),
             masks=jnp.zeros(1, bool),
@@ -49,10 +63,10 @@ class Table(NamedTuple):
 
     def write(self, row: Array, extras: dict[str, Any] | None = None, **values: Any) -> Table:
         """Sets one row of the named columns. The row's number wraps around."""
-        columns = {name: with_row(getattr(self, name), row, value) for name, value in values.items()}
-        written = {name: with_row(self.extras[name], row, value) for name, value in (extras or {}).items()}
+        columns = {name: each(partial(with_row, row), getattr(self, name), value) for name, value in values.items()}
+        written = {name: with_row(row, self.extras[name], value) for name, value in (extras or {}).items()}
         return self._replace(**columns, extras=self.extras | written)
 
 
-def with_row(column: Array, row: Array, value: Any) -> Array:
+def with_row(row: Array, column: Array, value: Any) -> Array:
     return column.at[row % len(column)].set(jnp.asarray(value, column.dtype).reshape(column.shape[1:]))

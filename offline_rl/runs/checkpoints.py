@@ -12,6 +12,7 @@ import numpy as np
 from flax import serialization
 
 from offline_rl.data.arrays import Arrays
+from offline_rl.data.named import Layout
 from offline_rl.errors import InputError, as_input_error
 from offline_rl.options.housekeeping import Housekeeping
 from offline_rl.runs.record import FORMAT, Record, migrate
@@ -44,6 +45,7 @@ class Checkpoint(NamedTuple):
             header, saved = migrate(json.loads(content["header"])), content.get("arrays", {})
         extras = take_prefixed(saved, "scale/extras/")
         scale = {"origin": np.zeros(()), "extras": extras} | take_prefixed(saved, "scale/")  # Format 1 has no origin.
+        scale["layout"] = Layout.read(header.get("layout", {}))
         return Checkpoint(path, header, scale, saved)
 
     def config[Config: Housekeeping](self, model: type[Config]) -> Config:

@@ -98,9 +98,9 @@ class RunDirectory(ExitStack):
         if self.step <= options.max_steps:
             shapes = shapes._replace(ring=None)
         if source:
-            resuming.require_same_keys(source, task.observation_keys)
+            resuming.require_same_keys(source, data.scale.layout.names)
         device = devices.describe_devices(options.n_seeds)
-        self.record = new_record(options, self.script, self.path, task, dataset, device)
+        self.record = new_record(options, self.script, self.path, task, data.scale.layout, dataset, device)
         if source and self.resuming:
             resuming.require_same_data(source, dataset)
             self.arrays, self.record = source.everything_for(shapes), continued(self.record, source.header)
@@ -109,8 +109,8 @@ class RunDirectory(ExitStack):
             self.acquire()
             self.require_unused()
         self.log = Logbook(options, self.path, task, source.header if source and self.resuming else None)
-        if task.observation_keys:
-            print(f"Observations join {', '.join(task.observation_keys)}, in this order.")
+        if len(joined := data.scale.layout.widths) > 1:
+            print(f"Observations join {', '.join(joined)}, in this order.")
         return shapes
 
     def fill[Learners](self, learners: Learners) -> Learners:

@@ -1,5 +1,6 @@
 """run.json, which is also the header of each checkpoint: what was run, on what, and with which versions."""
 
+import dataclasses
 import importlib.metadata
 import json
 import platform
@@ -8,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from offline_rl.data.named import Layout
 from offline_rl.errors import InputError
 from offline_rl.options.housekeeping import Housekeeping
 from offline_rl.system import hash_file
@@ -26,7 +28,9 @@ PACKAGES = [
 MAY_DIFFER = ("versions", "device", "script_sha256")  # between the parts of a run that was resumed
 
 
-def new_record(options: Housekeeping, script: Path, folder: Path, task: Task, dataset: Any, device: str) -> Record:
+def new_record(
+    options: Housekeeping, script: Path, folder: Path, task: Task, layout: Layout, dataset: Any, device: str
+) -> Record:
     return dict(
         format=FORMAT,
         id=secrets.token_hex(8),
@@ -36,7 +40,8 @@ def new_record(options: Housekeeping, script: Path, folder: Path, task: Task, da
         config=json.loads(options.model_dump_json()) | {"save_dir": str(folder)},
         replaced=options._replaced,
         dataset=dataset,
-        observation_keys=list(task.observation_keys),
+        observation_keys=list(layout.names),
+        layout=json.loads(json.dumps(dataclasses.asdict(layout))),
         caveat=task.caveat,
         device=device,
         versions=installed_versions() | task.versions,

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from offline_rl.compute.devices import on_cpu
+from offline_rl.data.named import each
 from offline_rl.errors import DivergedError, InputError
 from offline_rl.options.housekeeping import Housekeeping
 from offline_rl.simulators.simulator import EVALUATING, Episode
@@ -32,9 +33,7 @@ class Episodes:
         self.phase = 0
         self.finished: dict[int, Episode] = {}
         first = self.reset(list(self.running))
-        self.observations = np.stack([first[row] for row in self.running])
-        if self.observations.dtype != np.uint8:  # A step may return finer numbers than the reset did.
-            self.observations = self.observations.astype(np.float64)
+        self.observations = each(stacked, *(first[row] for row in self.running))
 
     def step(self, actions: np.ndarray, period: int = 1) -> list[int]:
         """Returns the rows in which a new episode has begun. That is only after every `period` steps, or when all rows
@@ -71,6 +70,11 @@ class Episodes:
         for group in busy:
             results |= group.receive()
         return results
+
+
+def stacked(*rows: np.ndarray) -> np.ndarray:
+    """A step may return finer numbers than the reset did."""
+    return np.stack(rows, dtype=np.uint8 if rows[0].dtype == np.uint8 else np.float64)
 
 
 class Evaluator(ExitStack):

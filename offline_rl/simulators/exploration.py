@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from offline_rl.data.named import each
 from offline_rl.data.steps import Steps
 from offline_rl.errors import require_finite
 from offline_rl.options.housekeeping import Housekeeping
@@ -40,12 +41,14 @@ class Explorer(ExitStack):
         self.simulators: list[Simulator] = []
         self.rewards: list[list[float]] = [[] for _ in options.seeds]
 
-    def begin(self, step: int) -> np.ndarray:
+    def begin(self, step: int) -> Any:
         """Makes the environments, and returns their first observations."""
         assert self.task.blueprint
         self.simulators = [self.enter_context(Simulator(self.task.blueprint)) for _ in self.options.seeds]
         pairs = zip(self.simulators, self.options.seeds, strict=True)
-        return np.stack([simulator.reset(seed, EXPLORING, step) for simulator, seed in pairs])
+        return each(
+            lambda *rows: np.stack(rows), *(simulator.reset(seed, EXPLORING, step) for simulator, seed in pairs)
+        )
 
     def step(self, actions: np.ndarray, step: int, stored: Callable) -> tuple[list[Outcome], list[Finished]]:
         """Takes the run's `step`-th step in each environment, and resets those whose episodes end.

@@ -8,7 +8,8 @@ import gymnasium as gym
 import numpy as np
 
 from offline_rl.data.arrays import Arrays
-from offline_rl.data.observations import as_array, channels_last, parts_of, stored_type
+from offline_rl.data.named import Layout, parts_of, vectors_of
+from offline_rl.data.observations import View
 from offline_rl.errors import DivergedError, InputError
 
 type Episode = dict[str, float]  # return, length and perhaps success
@@ -27,13 +28,11 @@ class Blueprint(NamedTuple):
     name: str
     make: Callable[..., gym.Env]
     time_limit: int | None = None
-    keys: Sequence[str] | None = None  # the parts of a dictionary observation
-    images: bool = False
-    literal: bool = False  # Leave an image's axes as they are.
+    view: View = View()
 
 
 class Step(NamedTuple):
-    observation: np.ndarray
+    observation: Any  # an array or a Named
     reward: float
     terminated: bool  # The task really ended.
     ended: bool  # The episode did, for any reason.
@@ -47,8 +46,8 @@ class Simulator:
         self.rewards: list[float] = []
         self.info: dict[str, Any] = {}
         self.success: float | None = None
-        self.keys: tuple[str, ...] = ()  # of the observation, as they are joined
-        self.own_orders: list[tuple[str, ...]] = []  # the same, as the environment's space and its values list them
+        self.raw: Any = None  # the latest observation, as the environment gave it
+        self.layout = Layout()
 
         spec = env.unwrapped.spec
         self.maker = str(spec.kwargs.get("original", spec.entry_point)) if spec else ""
@@ -74,17 +73,17 @@ class Simulator:
         stock = all(wrapper.startswith(("gymnasium.", "offline_rl.")) for wrapper in wrappers)
         return bool(known) and stock and "teleport" not in self.blueprint.name
 
-    def reset(self, *entropy: int) -> np.ndarray:
+    def reset(self, *entropy: int) -> Any:
         seed = int(np.random.SeedSequence(entropy).generate_state(1)[0] >> 1)
         np.random.seed(seed)  # OGBench's mazes draw from the global generator
         self.box.seed(seed)
         self.rewards, self.success = [], None
-        raw = self.env.reset(seed=seed)[0]
-        self.keys = tuple(parts_of(raw, self.blueprint.keys))
-        if self.keys:
-            orders = (tuple(parts_of(x, sort=False)) for x in (self.env.observation_space, raw))
-            self.own_orders = [order for order in orders if order]
-        return self.observe(raw)
+        return self.observe(self.env.reset(seed=seed)[0])
+
+    @property
+    def own_orders(self) -> list[tuple[str, ...]]:
+        """The parts of a dictionary observation, as the environment's space and its values list them."""
+        return [order for x in (self.env.observation_space, self.raw) if (order := tuple(parts_of(x, sort=False)))]
 
     def step(self, action: np.ndarray) -> Step:
         action = action.reshape(self.box.shape).clip(self.box.low, self.box.high).astype(self.box.dtype)
@@ -98,14 +97,12 @@ class Simulator:
             self.success = float(success if self.maker.startswith("ogbench.") else max(success, self.success or 0))
         return Step(observation, reward, bool(terminated), bool(terminated or truncated))
 
-    def observe(self, raw: Any) -> np.ndarray:
-        observation = as_array(raw, self.blueprint.keys)
-        if observation.dtype.kind == "f" and not np.abs(observation).max() < 3e38:
+    def observe(self, raw: Any) -> Any:
+        view = self.blueprint.view if parts_of(raw) else self.blueprint.view._replace(keys=None)  # They are the data's.
+        self.raw, (observation, self.layout) = raw, view.assemble(raw)
+        if (vectors := vectors_of(observation)).dtype.kind == "f" and not np.abs(vectors).max(initial=0) < 3e38:
             raise SimulatorError(f"{self.blueprint.name} returned an observation that is not finite")
-        if not self.blueprint.images:
-            return observation if observation.dtype.kind == "f" else observation.astype(np.float64)
-        image = observation if self.blueprint.literal else channels_last(observation, observation.shape)
-        return stored_type(image, True, self.blueprint.name)
+        return observation if view.images or vectors.dtype.kind == "f" else observation.astype(np.float64)
 
     def extras(self, keys: Sequence[str]) -> Arrays:
         """The last step's values for extra_keys. The key infos/x of a file is x in an environment's info."""

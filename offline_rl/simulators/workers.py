@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from offline_rl.errors import InputError
 from offline_rl.simulators.simulator import Blueprint, Episode, Simulator, SimulatorError
 
 ENDLESS = 100_000  # steps, where no time limit is declared
@@ -92,7 +93,7 @@ def serve() -> None:
             group.send(*pickle.load(sys.stdin.buffer))
             try:
                 reply: Any = group.receive()
-            except SimulatorError as error:
+            except (SimulatorError, InputError) as error:
                 reply = error
             pickle.dump(reply, replies)
             replies.flush()

@@ -6,6 +6,7 @@ import numpy as np
 
 import d4rl_gymnasium
 from offline_rl.data.folders import Files
+from offline_rl.data.observations import View
 from offline_rl.data.steps import Origin, Recording, Steps
 from offline_rl.errors import as_input_error
 from offline_rl.options.housekeeping import Housekeeping
@@ -17,7 +18,7 @@ def open_benchmark(options: Housekeeping, images: bool) -> Task:
     facts = d4rl_gymnasium.TASKS[name]
     task = Task(
         name,
-        images,
+        View.of(options, images),
         score=lambda episode: d4rl_gymnasium.normalized_score(name, episode["return"]),
         training_reward=partial(kitchen_reward, name) if facts.family == "kitchen" else as_paid,
         caveat="" if options.legacy_simulator else facts.caveat or "",
@@ -36,7 +37,7 @@ def load(name: str, options: Housekeeping, files: Files, origin: Origin) -> Reco
         arrays, extras = file.read(file.find(required, ("timeouts", "next_observations")), options.extra_keys)
         ends = d4rl_gymnasium.episode_ends(name, arrays)
     ends[file.seams] = True
-    return Recording(Steps.of(arrays, ends, extras), files.sha256(), source=str(files.path))
+    return Recording(Steps.of(arrays, ends, extras), file.sha256(), source=str(files.path))
 
 
 def kitchen_reward(name: str, reward: float, observation: np.ndarray) -> float:

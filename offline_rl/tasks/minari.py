@@ -1,6 +1,8 @@
 """Minari's datasets, with the environments and reference scores that they name."""
 
+import dataclasses
 import json
+import math
 import os
 import re
 import tempfile
@@ -12,11 +14,14 @@ import filelock
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
+from tqdm import tqdm
 
 from offline_rl.compute.memory import require_memory
 from offline_rl.data.arrays import hash_arrays
-from offline_rl.data.checks import checked
-from offline_rl.data.observations import as_array, channels_last, choose_origin, parts_of
+from offline_rl.data.checks import check_column, checked
+from offline_rl.data.frames import looks_like_an_image
+from offline_rl.data.named import Keys, each, leaves, parts_of, vectors_of
+from offline_rl.data.observations import View, choose_origin
 from offline_rl.data.plausibility import require_plausible
 from offline_rl.data.steps import Origin, Recording, Steps
 from offline_rl.errors import InputError, as_input_error, did_you_mean
@@ -47,26 +52,46 @@ def local_names(options: Housekeeping) -> list[str]:
     return [file.parent.parent.relative_to(root).as_posix() for file in root.glob("**/data/metadata.json")]
 
 
-def open_dataset(options: Housekeeping, images: bool) -> Task:
+def data_folder(path: str | Path) -> Path | None:
+    """Where a dataset's files lie, if `path` is one or its data folder."""
+    return next((folder for folder in (Path(path, "data"), Path(path)) if is_data_folder(folder)), None)
+
+
+def is_data_folder(folder: Path) -> bool:
+    return (folder / "metadata.json").is_file() and b'"total_episodes"' in (folder / "metadata.json").read_bytes()
+
+
+def opened(folder: Path) -> Any:
     import minari
 
+    with as_input_error(f"Cannot open the Minari dataset in {folder}. If a download left it, delete it."):
+        return minari.MinariDataset(folder)
+
+
+def holds_images(folder: Path, keys: Keys) -> bool:
+    space = opened(folder).observation_space
+    if parts := parts_of(space, keys):
+        return any(looks_like_an_image(part.shape or (), part.dtype) for part in parts.values())
+    return len(space.shape) == 3
+
+
+def open_folder(folder: Path, options: Housekeeping, images: bool) -> Task:
+    """The data alone."""
+    dataset, name, view = opened(folder), options.env_name or "", View.of(options, images)
+    box = continuous(dataset.action_space, options.dataset or name)
+    layout = view.layout(parts_of(dataset.observation_space, view.keys))
+    return Task(name, view, partial(load, dataset, options, view), action_box=box, layout=layout)
+
+
+def open_dataset(options: Housekeeping, images: bool) -> Task:
     name = options.env_name or ""
     folder = cache_folder(options) / local_id(name) / "data"
     if not folder.exists():
         source = name if "://" in name else f"{name} from {HOST}"
         with as_input_error(f"Cannot download {source} to {folder}.{did_you_mean(name, local_names(options))}"):
             download(name, cache_folder(options))
-    with as_input_error(f"Cannot open the Minari dataset in {folder}. If a download left it, delete it."):
-        dataset = minari.MinariDataset(folder)
-    metadata = dataset.storage.metadata
-    task = Task(
-        name,
-        images,
-        partial(load, dataset, options, images),
-        score=partial(score, metadata.get("ref_min_score"), metadata.get("ref_max_score")),
-        action_box=continuous(dataset.action_space, name),
-        observation_keys=tuple(parts_of(dataset.observation_space, options.observation_keys)),
-    )
+    task, metadata = open_folder(folder, options, images), opened(folder).storage.metadata
+    task = dataclasses.replace(task, score=partial(score, metadata.get("ref_min_score"), metadata.get("ref_max_score")))
 
     specs = [metadata[key] for key in ("env_spec", "eval_env_spec") if metadata.get(key)]
     if not specs and (options.online_steps or options.video_episodes):
@@ -106,39 +131,47 @@ def score(low: float | None, high: float | None, episode: dict[str, float]) -> f
     return None if low is None or high is None else 100 * (episode["return"] - low) / (high - low)
 
 
-def load(dataset: Any, options: Housekeeping, images: bool, origin: Origin) -> Recording:
-    name, space = options.env_name or "", dataset.observation_space
-    size = dataset.total_steps * gym.spaces.flatdim(space) * (1 if images else 4)
-    require_memory(name, on_host=4 * size, on_device=size)  # The host holds successors, and each array twice.
+def load(dataset: Any, options: Housekeeping, view: View, origin: Origin) -> Recording:
+    name, spaces = options.dataset or options.env_name or "", parts_of(dataset.observation_space, view.keys)
+    layout, size = view.layout(spaces), 4 * gym.spaces.flatdim(dataset.observation_space)
+    if view.images:
+        shapes = dict(layout.shapes) or {"": view.frame_shape(dataset.observation_space.shape)}
+        size = sum(math.prod(shape) * (4 if part in layout.widths else 1) for part, shape in shapes.items())
+    size *= dataset.total_steps  # The host holds successors, and each array twice.
+    require_memory(name, 4 * size, size, way_out="Try a smaller image_size." if view.images else "")
 
-    episodes, unshifted = [], []
-    offset = origin
+    episodes, unshifted, offset = [], [], origin
     with as_input_error(f"Cannot read the Minari dataset {name}. If a download left it, delete it."):
-        for episode in dataset.iterate_episodes():
+        for episode in tqdm(dataset.iterate_episodes(), "Reading", len(dataset), unit="episode", delay=2, leave=False):
             n, source = len(episode.actions), f"{name}, episode {episode.id}"
             if any(len(part) != n + 1 for part in parts_of(episode.observations).values()):
                 raise InputError(f"{name}: episode {episode.id} has {n} actions but not {n + 1} observations.")
-            frames = as_array(episode.observations, options.observation_keys, rows=n + 1)
-            if images and not options.literal_data:
-                frames = channels_last(frames, frames.shape[1:])
-            if frames.dtype != np.uint8:
-                if offset is None or np.size(offset) not in (1, frames[0].size):
-                    offset = choose_origin(frames)
+            frames, layout = view.assemble(episode.observations, rows=n + 1)
+            if (vectors := vectors_of(frames)).dtype != np.uint8:
+                if offset is None or (np.ndim(offset) and np.size(offset) != vectors[0].size):
+                    offset = choose_origin(vectors)
                 if np.any(offset):
-                    unshifted.append(frames.astype(np.float32))
-                frames = (frames - offset).astype(np.float32)
+                    unshifted.append(vectors.astype(np.float32))
+                frames = each(lambda x, by=offset: x if x.dtype == np.uint8 else (x - by).astype(np.float32), frames)
+                if layout.is_split and vectors.size:
+                    check_column("observations", vectors_of(frames), n + 1, source)
             columns = dict(observations=frames[:-1], next_observations=frames[1:], actions=episode.actions)
             columns |= dict(rewards=episode.rewards, terminals=episode.terminations, timeouts=np.arange(n) == n - 1)
             episodes.append(checked(columns, source) | extras_of(episode, options.extra_keys, source))
-        arrays = {key: np.concatenate([episode[key] for episode in episodes]) for key in episodes[0]}
+        arrays = {key: each(lambda *x: np.concatenate(x), *(x[key] for x in episodes)) for key in episodes[0]}
     extras = {key: arrays.pop(f"infos/{key}") for key in options.extra_keys}
-    steps = Steps.of(arrays, arrays["timeouts"], extras, origin=0.0 if frames.dtype == np.uint8 else offset)
+    steps = Steps.of(
+        arrays, arrays["timeouts"], extras, origin=0.0 if vectors.dtype == np.uint8 else offset, layout=layout
+    )
     if not local_id(name).startswith(PUBLISHED):
         require_plausible(steps, options, name, bounded=True)
-    if unshifted:  # The hash is that of the data, whatever its origin.
-        arrays["observations"] = np.concatenate([frames[:-1] for frames in unshifted])
-        arrays["next_observations"] = np.concatenate([frames[1:] for frames in unshifted])
-    return Recording(steps, hash_arrays(arrays))
+
+    for key, rows in ("observations", slice(-1)), ("next_observations", slice(1, None)):
+        *cameras, arrays[key] = leaves(arrays[key])
+        arrays |= {f"{key}/{place}": frames for place, frames in enumerate(cameras)}
+        if unshifted:  # The hash is that of the data, whatever its origin.
+            arrays[key] = np.concatenate([vectors[rows] for vectors in unshifted])
+    return Recording(steps, hash_arrays(arrays), source=name)
 
 
 def extras_of(episode: Any, keys: tuple[str, ...], source: str) -> dict[str, np.ndarray]:

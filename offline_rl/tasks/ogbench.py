@@ -11,6 +11,7 @@ import filelock
 import numpy as np
 
 from offline_rl.data.folders import Files
+from offline_rl.data.observations import View
 from offline_rl.data.steps import Origin, Recording, Steps
 from offline_rl.errors import InputError, as_input_error
 from offline_rl.options.housekeeping import Housekeeping
@@ -47,7 +48,7 @@ def is_navigation(name: str) -> bool:
 def open_benchmark(options: Housekeeping, images: bool) -> Task:
     name = options.env_name or ""
     width = 100 if is_navigation(name) else 10  # Each robot arm takes a second to make, and 160 MB.
-    task = Task(name, images, score=lambda mean: 100 * mean["success"], width=width)
+    task = Task(name, View.of(options, images), score=lambda mean: 100 * mean["success"], width=width)
     task = task.with_files(partial(find, options), Reader(options, images).load)
     return with_simulator(task, options, partial(make_env, f"ogbench:{environment_id(name)}"))
 
@@ -85,26 +86,28 @@ class Reader:
     def load(self, files: Files, origin: Origin) -> Recording:
         validation, held_out = None, Files(validation_file((*files.members, files.path)[0]))
         if held_out.path.exists():
-            validation = self.read(held_out)
+            validation, _ = self.read(held_out)
             if self.images:
                 validation = validation.first(int(np.flatnonzero(validation.ends)[:VALIDATION_EPISODES][-1]) + 1)
-        steps = self.read(files)
+        steps, sha256 = self.read(files)
         if not self.options.shard_interval:
             self.goal = None
-        return Recording(steps, files.sha256(), validation, str(files.path))
+        return Recording(steps, sha256, validation, str(files.path))
 
-    def read(self, files: Files) -> Steps:
+    def read(self, files: Files) -> tuple[Steps, str]:
         from ogbench.relabel_utils import relabel_dataset
 
         with files.open() as file:
             names = file.find(("observations", "actions", "terminals", "qpos"), ("button_states",))
-            arrays, extras = file.read(names, self.options.extra_keys)
+            arrays, extras = file.read(
+                names, self.options.extra_keys, 0.0, View(None, self.images, self.options.image_size, True)
+            )
         with as_input_error(f"{files.path} does not fit {self.name}."):
             self.goal = self.goal or reset_once(environment_id(self.name))
             relabel_dataset(environment_id(self.name), self.goal, arrays)
         ends = arrays["terminals"]  # only a boundary here: a trajectory's last row just holds its last observation
         ends[file.seams] = True
-        return Steps.of(arrays | {"terminals": arrays["masks"] == 0}, ends, extras, unusable=ends)
+        return Steps.of(arrays | {"terminals": arrays["masks"] == 0}, ends, extras, unusable=ends), file.sha256()
 
 
 def reset_once(env_id: str) -> SimpleNamespace:

@@ -1,5 +1,6 @@
 """From a run's options to its task."""
 
+import dataclasses
 import importlib
 from collections.abc import Iterable
 from contextlib import suppress
@@ -7,10 +8,12 @@ from functools import partial
 
 import gymnasium as gym
 
-from offline_rl.data.folders import Files
-from offline_rl.data.own_files import load_own_file
-from offline_rl.errors import InputError, as_input_error, did_you_mean
-from offline_rl.options.housekeeping import Housekeeping
+from offline_rl.data.folders import TABLES, Files
+from offline_rl.data.frames import looks_like_an_image
+from offline_rl.data.observations import View
+from offline_rl.data.own_files import load_own_file, observation_sources
+from offline_rl.errors import InputError, as_input_error, did_you_mean, refuse
+from offline_rl.options.housekeeping import Housekeeping, Settings
 from offline_rl.simulators.making import RENDERING_HELP, find_spec, make_env, prepare_rendering
 from offline_rl.tasks import d4rl, minari, ogbench, pendulum
 from offline_rl.tasks.names import identify, is_environment
@@ -19,6 +22,11 @@ from offline_rl.tasks.task import Task, with_simulator
 
 def open_task(options: Housekeeping, images: bool) -> Task:
     """Checks the name and tries the simulator. No data is read until `Task.read`."""
+    refuse(dict.fromkeys(options._unmet, True))
+    return dataclasses.replace(task_of(options, images), given_bounds=(options.action_low, options.action_high))
+
+
+def task_of(options: Housekeeping, images: bool) -> Task:
     name, benchmark = options.env_name or "", identify(options.env_name, options.dataset).benchmark
     if options.video_episodes or images:
         prepare_rendering()
@@ -27,13 +35,15 @@ def open_task(options: Housekeeping, images: bool) -> Task:
             raise unknown_task(name, local)
         return minari.open_dataset(options, images)
 
-    task = Task(name, images)
+    task = Task(name, View.of(options, images))
     if benchmark == "builtin":
-        task = Task(name, images, partial(pendulum.collect, options.extra_keys))
+        task = Task(name, task.view, partial(pendulum.collect, options.extra_keys))
+    elif benchmark == "file" and (folder := minari.data_folder(options.dataset or "")):
+        task = minari.open_folder(folder, options, images)
     elif benchmark == "file":
         task = task.with_files(partial(Files.at, options.dataset or ""), partial(load_own_file, options, images))
-        if not name:
-            return task
+    if benchmark == "file" and not name:
+        return task
     check_name(options)
     with as_input_error(f"Cannot make {name}." + (f" {RENDERING_HELP}" if images else "")):
         if benchmark == "d4rl":
@@ -41,6 +51,23 @@ def open_task(options: Housekeeping, images: bool) -> Task:
         if benchmark == "ogbench":
             return ogbench.open_benchmark(options, images)
         return with_simulator(task, options, partial(make_env, find_spec(name)))  # which a worker may not know
+
+
+def holds_images(given: Settings) -> bool:
+    """Whether these options' own data has a camera, by its headers. What is wrong is reported when it is read."""
+    options = Housekeeping.among(given)
+    place = options.dataset or minari.cache_folder(options) / minari.local_id(options.env_name or "")
+    with suppress(InputError):
+        if folder := minari.data_folder(place):
+            return minari.holds_images(folder, options.observation_keys)
+        if (first := Files.at(place).one_by_one()[0].path).suffix.lower() not in TABLES and options.dataset:
+            with Files(first).open() as whole:
+                file = next(whole.each())
+                source = observation_sources(file, options.observation_keys)["observations"]
+                if isinstance(source, str):
+                    return len(file.column(source).shape) == 4
+                return any(looks_like_an_image(x.shape[1:], x.dtype) for x in map(file.column, source.values()))
+    return False
 
 
 def check_name(options: Housekeeping) -> None:

@@ -1,7 +1,7 @@
 """A task as a script sees it, whatever benchmark or file it comes from."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,9 +10,11 @@ import numpy as np
 from tqdm import tqdm
 
 from offline_rl.data.folders import Files
-from offline_rl.data.observations import check_images
+from offline_rl.data.frames import check_images
+from offline_rl.data.named import Layout, parts_of, vectors_of
+from offline_rl.data.observations import View
 from offline_rl.data.plausibility import require_a_reward
-from offline_rl.data.steps import Origin, Recording
+from offline_rl.data.steps import Origin, Recording, Steps
 from offline_rl.errors import InputError
 from offline_rl.options.housekeeping import Housekeeping
 from offline_rl.simulators.simulator import Blueprint, Simulator
@@ -33,7 +35,7 @@ def as_paid(reward: float, observation: np.ndarray) -> float:
 @dataclasses.dataclass(frozen=True)
 class Task:
     name: str
-    images: bool  # whether the networks take its observations as images
+    view: View
     load: Loader | None = None  # None: there is no data
     blueprint: Blueprint | None = None  # None: there is no simulator
     score: Callable[[dict[str, float]], float | None] = no_score  # the benchmark's 0-100 figure for the mean episode
@@ -42,13 +44,20 @@ class Task:
     width: int = 100  # how many copies of the environment an evaluation may hold
     shards: Callable[[], list[Loader]] | None = None  # a loader for each file, if the data is in files
 
+    given_bounds: tuple[Sequence[float], Sequence[float]] = (), ()  # action_low and action_high
+
     # These come from the simulator. Without one, they are as in the data.
     observation_shape: tuple[int, ...] | None = None
     action_box: gym.spaces.Box | None = None
-    observation_keys: tuple[str, ...] = ()  # of a dictionary, in the order in which they are joined
+    layout: Layout = Layout()
+    own_orders: Sequence[tuple[str, ...]] = ()  # in which the environment lists a dictionary's parts
     extras: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # one step's, if the run goes online
     self_contained: bool = False  # whether copies of it may be stepped in other processes
     versions: dict[str, str] = dataclasses.field(default_factory=dict)  # of packages in another interpreter
+
+    @property
+    def images(self) -> bool:
+        return self.view.images
 
     def with_files(self, find: Callable[[], Files], load: Callable[[Files, Origin], Recording]) -> Task:
         """`find` may download them, so it is called only if they are needed."""
@@ -66,7 +75,7 @@ class Task:
         rewarded = False
         for load in tqdm(self.shards(), "Checking and measuring", unit="file", delay=2, leave=False):
             recording = self.read(origin, load)
-            origin, rewarded = recording.steps.origin, rewarded or recording.steps.rewards.any()
+            origin, rewarded = recording.steps.origin, rewarded or bool(recording.steps.rewards.any())
             yield recording
         require_a_reward(rewarded, options, options.dataset or self.name)
 
@@ -76,7 +85,8 @@ class Task:
         assert load
         recording = load(origin)
         for steps in filter(None, (recording.steps, recording.validation)):
-            shape, action_size = steps.observations.shape[1:], steps.actions.shape[1]
+            self.require_same_parts(steps, recording.source)
+            shape, action_size = vectors_of(steps.observations).shape[1:], steps.actions.shape[1]
             expected = self.observation_shape or shape
             if shape not in (expected, (np.prod(expected),)):
                 raise InputError(f"The data's observations have the shape {shape}, but {self.name}'s have {expected}.")
@@ -84,22 +94,48 @@ class Task:
                 raise InputError(
                     f"The data's actions have {action_size} numbers, but {self.name}'s have {self.action_box.low.size}."
                 )
-            check_images(self.images, expected)
-            fits = not np.ndim(origin) or np.size(origin) == np.prod(expected)  # If not, the survey will say so.
+            if not steps.layout.is_split:
+                check_images(self.images, expected)
+            # A checkpoint's origin may be for other observations, which the survey will report.
+            fits = np.shape(0 if origin is None else origin) in ((), expected)
             steps.convert_observations(expected, self.images, origin if fits else None)
         return recording
+
+    def require_same_parts(self, steps: Steps, source: str) -> None:
+        """Where only one of the data and the simulator names its parts, their order must be beyond doubt."""
+        ours, theirs, chosen = steps.layout, self.layout, self.view.keys or self.view.literal
+        if self.observation_shape is None:
+            return
+        if ((ours and theirs) or ours.is_split or theirs.is_split) and not ours.fits(theirs):
+            raise InputError(
+                f"The data has {ours or 'one array'}, but {self.name} has {theirs or 'one array'}. "
+                "observation_keys chooses among named parts, and image_size makes frames equal."
+            )
+        if self.view.keys and not (ours or theirs):
+            raise InputError("observation_keys is for observations that have named parts, and these are arrays.")
+        if len(ours.names) > 1 and not theirs and not chosen:
+            raise InputError(
+                f"{self.name} gives one array, and {source} has the parts {', '.join(ours.names)}. "
+                "Give their order in that array, with observation_keys."
+            )
+        for order in self.own_orders if not (ours or chosen) else ():
+            if order != theirs.names:
+                raise InputError(
+                    f"{source} is ambiguous: {self.name} gives a dictionary, whose parts the file may join in the "
+                    f"environment's order, observation_keys=[{','.join(order)}], or by name, "
+                    f"observation_keys=[{','.join(theirs.names)}]. Give the one that is true."
+                )
 
 
 def with_simulator(task: Task, options: Housekeeping, make: Callable[..., gym.Env]) -> Task:
     """Makes and tries the environment, so that what is wrong with it shows before training."""
-    blueprint = Blueprint(
-        task.name, make, options.max_traj_length, options.observation_keys, task.images, options.literal_data
-    )
+    blueprint = Blueprint(task.name, make, options.max_traj_length, task.view)
     with Simulator(blueprint) as simulator:
         box, observation = continuous(simulator.box, task.name), simulator.reset(0)
-        check_images(task.images, observation.shape)
-        if options.dataset and not (options.observation_keys or options.literal_data):
-            require_one_order(simulator, options.dataset)
+        if not simulator.layout.is_split:
+            check_images(task.images, observation.shape)
+        if not (simulator.layout or options.dataset):
+            parts_of(observation, options.observation_keys)
         ended = simulator.step(np.zeros(box.shape)).ended
         extras = simulator.extras(options.extra_keys) if options.online_steps else {}
         if not ended and not simulator.has_time_limit and options.eval_episodes + options.video_episodes:
@@ -108,9 +144,10 @@ def with_simulator(task: Task, options: Housekeeping, make: Callable[..., gym.En
     return dataclasses.replace(
         task,
         blueprint=blueprint,
-        observation_shape=observation.shape,
+        observation_shape=vectors_of(observation).shape,
         action_box=box,
-        observation_keys=simulator.keys,
+        layout=simulator.layout,
+        own_orders=simulator.own_orders,
         self_contained=simulator.is_self_contained,
         extras={key: np.zeros_like(x) for key, x in extras.items()},
         versions=versions,
@@ -121,16 +158,6 @@ def continuous(space: Any, name: str) -> gym.spaces.Box:
     if not isinstance(space, gym.spaces.Box) or not np.issubdtype(space.dtype, np.floating):
         raise InputError(f"{name} has the actions {space}. Only continuous (Box) actions are supported, not discrete.")
     return space
-
-
-def require_one_order(simulator: Simulator, dataset: str) -> None:
-    for order in simulator.own_orders:
-        if order != simulator.keys:
-            raise InputError(
-                f"{dataset} is ambiguous: {simulator.blueprint.name} gives a dictionary, whose parts the file may join "
-                f"in the environment's order, observation_keys=[{','.join(order)}], or by name, "
-                f"observation_keys=[{','.join(simulator.keys)}]. Give the one that is true."
-            )
 
 
 def require_an_end(simulator: Simulator) -> None:

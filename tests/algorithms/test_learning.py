@@ -76,7 +76,7 @@ def test_q_of_windows_reaches_its_known_value(name, chunks):
     options = dict(horizon_length=3, action_chunking=chunks, num_qs=3, q_pessimism=0.5, **UNPENALISED.get(name, {}))
     policy = script(name).load_policy(train(name, dataset=path, discount=0.5, max_steps=1500, **options))
     critic = jax.tree.unflatten(policy.structure, policy.leaves)[0].critic
-    q = critic(policy.scale.inputs(policy.config, np.eye(5)[:, None]), np.zeros((5, 3 if chunks else 1)))
+    q = critic(policy.scale.inputs(np.eye(5)[:, None]), np.zeros((5, 3 if chunks else 1)))
     np.testing.assert_allclose(q.mean(axis=0), [1.9375, 1.875, 1.75, 1.5, 1], atol=0.05)
 
 

@@ -104,7 +104,7 @@ def test_the_sampler_and_the_policy_build_the_same_stacks():
         if i % 10 == 0:
             policy.reset()
         policy(observation)
-        np.testing.assert_array_equal(data.scale.inputs(config, policy.rollout.frames)[0], batch.observations[i])
+        np.testing.assert_array_equal(data.scale.inputs(policy.rollout.frames)[0], batch.observations[i])
         if i % 10:
             np.testing.assert_array_equal(batch.observations[i], batch.next_observations[i - 1])
 

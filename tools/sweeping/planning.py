@@ -13,7 +13,7 @@ from typing import Any
 
 from scripts import absolute, find_script, load
 
-from offline_rl.errors import InputError, did_you_mean
+from offline_rl.errors import InputError, did_you_mean, refuse
 from offline_rl.options.housekeeping import REPORTING, Housekeeping
 from offline_rl.options.parsing import parse
 from offline_rl.system import hash_file
@@ -117,6 +117,7 @@ def plan(scripts: list[Path], grid: Grid, folder: Path, download: bool) -> list[
             try:
                 given = parse(arguments, script.Config)
                 config = script.Config(**given)
+                refuse(dict.fromkeys(getattr(config, "_unmet", ()), True))  # A fork from release 0.1 has none.
                 name = run_name(path.stem, script, given)
                 if (task := (config.env_name, config.dataset, config.model_dump().get("encoder"))) not in opened:
                     opened.add(task)

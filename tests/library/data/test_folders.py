@@ -1,6 +1,5 @@
 """Folders and globs: read as one file, or one file at a time."""
 
-import weakref
 from pathlib import Path
 
 import h5py
@@ -96,8 +95,8 @@ def test_each_file_takes_its_turn_and_no_more_than_two_are_held(monkeypatch):
 
     def counted(shards, index):
         data = load_file(shards, index)
-        alive.append(weakref.ref(data.train.observations))
-        held.append(sum(file() is not None for file in alive))
+        alive.append(data.train.observations)
+        held.append(sum(not file.is_deleted() for file in alive))
         return data
 
     monkeypatch.setattr(iql, "update", spy)

@@ -13,7 +13,8 @@ from support import TINY, columns, configured, launch, load, read_log, rollouts,
 
 import fql
 import iql
-from offline_rl.data.observations import as_batch
+from offline_rl.data.named import Layout
+from offline_rl.data.observations import View
 from offline_rl.simulators.simulator import Simulator
 
 
@@ -299,5 +300,5 @@ def test_a_loaded_policy_acts_in_the_users_units_in_a_new_process():
 
 @pytest.mark.parametrize("rows", [1, 5])
 def test_a_batch_of_grey_frames_is_not_taken_for_channels(rows):
-    batch, single = as_batch(np.zeros((rows, 84, 84), np.uint8), (84, 84), None, images=True)
+    batch, single = View(images=True).batch(np.zeros((rows, 84, 84), np.uint8), (84, 84), Layout())
     assert batch.shape == (rows, 84, 84) and not single

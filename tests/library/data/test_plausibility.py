@@ -42,4 +42,4 @@ def test_a_sensor_that_varies_only_in_its_last_bit_has_no_say(dtype):
     config, data, _ = load(dataset=save(**log(observations=np.c_[np.arange(N, dtype=dtype), steady])))
     assert not transitions(config, data.scale, data.train).observations[:, 1].any()
     deployed = data.scale.stored(config, np.array([[[5, 0.30001]]]))
-    assert data.scale.inputs(config, deployed)[0, 1] == 0
+    assert data.scale.inputs(deployed)[0, 1] == 0

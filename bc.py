@@ -1,0 +1,1134 @@
+"""Behaviour cloning: the baseline in every table, and the only method here for recordings without rewards.
+
+The policy learns to do what the data did. A deterministic or Gaussian policy averages over the data's choices, which
+fails where they have several modes; a flow policy samples among them. %BC (Chen et al., 2021, arXiv 2106.01345) clones
+only the episodes with the best returns.
+
+    deterministic  L = mean (π(s) - a)²
+    gaussian       L = -mean log N(a; μ(s), σ(s))                    It acts by μ.
+    flow           L = mean (v(s, (1 - t) x₀ + t a, t) - (a - x₀))²  x₀ ~ N(0, I);  t ~ U[0, 1)
+
+    python bc.py dataset=demos.hdf5                                  # --help lists every option
+    python bc.py dataset=lerobot_folder policy=flow horizon_length=16 image_size=96
+
+With horizon_length, it predicts chunks of that many actions. Unlike the other scripts, it also learns from an episode's
+last row, and from chunks that the episode cuts short.
+"""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from pydantic import BaseModel, Field
+
+
+class AlgoConfig(BaseModel, use_attribute_docstrings=True):
+    policy: Literal["deterministic", "gaussian", "flow"] = "deterministic"
+    """Tune this first. Take flow where the data does different things in the same state."""
+    top_fraction: float = Field(1.0, gt=0, le=1)
+    """%BC: clone only this share of the episodes, those with the best returns, and any that tie with them."""
+    flow_steps: int = Field(10, ge=1)
+    """Euler steps from noise to an action (flow only)."""
+    lr: float = Field(3e-4, gt=0)
+    """Adam's rate."""
+    layer_norm: bool = False
+    """Layer norm after each activation."""
+    hold_out: float = Field(0.0, ge=0, lt=1)
+    """The validation_fraction for data that has ten episodes or more, and no validation set of its own."""
+    recipe: Literal["plain", "tuned"] = "plain"
+    """For benchmarks, or for your own data and Minari."""
+
+    learns_values: ClassVar = False
+
+    def conflicts(self: Any) -> dict[str, Any]:
+        return {
+            "Cloning learns nothing from its own actions, so it takes no online_steps.": self.online_steps,
+            "sampling=prioritized needs a TD error, and cloning has none.": self.sampling == "prioritized",
+            "top_fraction ranks all the episodes at once, unlike shard_interval.": self.top_fraction < 1
+            and self.shard_interval,
+        }
+
+    def usable(self, steps: Steps) -> np.ndarray:
+        returns = steps.episode_returns
+        refuse(
+            {
+                "top_fraction ranks episodes by their returns, and these are all equal.": self.top_fraction < 1
+                and not np.ptp(returns)
+            }
+        )
+        least = np.sort(returns)[-max(round(self.top_fraction * len(returns)), 1)]
+        return (returns >= least)[np.cumsum(steps.ages == 0) - 1] & ~np.asarray(steps.unusable)
+
+    def held_out_share(self: Any, recording: Recording) -> float:
+        enough = not recording.validation and self.top_fraction * len(recording.steps.starts) >= 10
+        return self.validation_fraction or (self.hold_out if enough else 0)
+
+
+# ---- Algorithm -------------------------------------------------------------------------------------------------------
+
+
+class State(NamedTuple):
+    actor: Net  # gives the action; or μ and log σ; or the velocity v(s, x, t)
+
+
+def actor_loss(actor: Net, config: Config, batch: Batch, key: Array) -> Loss:
+    if config.policy == "deterministic":
+        errors = (actor(batch.observations) - batch.actions) ** 2  # (B, d)
+    elif config.policy == "gaussian":
+        mean, log_std = jnp.split(actor(batch.observations), 2, axis=-1)
+        std = jnp.exp(-5 + 7 * nn.sigmoid(log_std + 1))  # log σ lies between -5 and 2, and starts near 0
+        errors = -jax.scipy.stats.norm.logpdf(batch.actions, mean, std)
+    else:
+        noise_key, time_key = jax.random.split(key)
+        noise = jax.random.normal(noise_key, batch.actions.shape)
+        t = jax.random.uniform(time_key, (len(noise), 1))
+        errors = (actor(batch.observations, (1 - t) * noise + t * batch.actions, t) - (batch.actions - noise)) ** 2
+    return (batch.real * errors).mean(), {}
+
+
+def update(config: Config, state: State, batch: Batch, key: Array, clock: Clock) -> tuple[State, Metrics]:
+    loss_key, act_key = jax.random.split(key)
+    actor, metrics = state.actor.minimize(actor_loss, config, batch, loss_key)
+    errors = (act(config, state, batch.observations, act_key, False) - batch.actions) ** 2  # computed only if logged
+    return State(actor), metrics | {"action_mse": (batch.real * errors).sum() / batch.real.sum()}
+
+
+def act(config: Config, state: State, observations: Array, key: Array, explore: bool) -> Array:
+    if config.policy != "flow":
+        outputs = state.actor(observations)
+        return jnp.clip(jnp.split(outputs, 2, axis=-1)[0] if config.policy == "gaussian" else outputs, -1, 1)
+    features = state.actor.encode(observations)
+
+    def euler_step(k: Array, x: Array) -> Array:
+        return x + state.actor.from_features(features, x, jnp.full(1, k / config.flow_steps)) / config.flow_steps
+
+    noise = jax.random.normal(key, (len(observations), state.actor.head.outputs))
+    return jnp.clip(jax.lax.fori_loop(0, config.flow_steps, euler_step, noise), -1, 1)
+
+
+# ---- Networks --------------------------------------------------------------------------------------------------------
+
+
+def init(config: Config, key: Array, batch: Batch) -> State:
+    outputs = batch.actions.shape[-1] * (2 if config.policy == "gaussian" else 1)
+    head = MLP(config, config.actor_dims, outputs, "gelu", config.layer_norm, output_init=glorot(0.01))
+    inputs = (batch.actions, jnp.zeros(1)) if config.policy == "flow" else ()
+    return State(Net.create(config, key, head, optax.adam(config.lr), batch.observations, *inputs))
+
+
+# ---- Published settings ----------------------------------------------------------------------------------------------
+
+RECIPES: dict[str, Settings] = {"plain": {}, "tuned": dict(lr=1e-3, hold_out=0.1, max_steps=100_000)}
+
+
+def published(task: TaskName, given: Settings) -> tuple[Settings, str | None]:
+    """The settings for a task and their source, given the options that the user set."""
+    if task.benchmark == "builtin":
+        return dict(max_steps=2500), "the built-in data is random, so its clone is poor too"
+    if task.benchmark == "ogbench":
+        return dict(hidden_dims=(512,) * 4), f"the networks of {FQL_PAPER}"
+    return {}, None
+
+
+# ==== SHARED ==========================================================================================================
+# The rest is the same in every script, and knows the algorithm only through AlgoConfig, RECIPES, published, init,
+# update and act. In order: 1 options, 2 networks, 3 the dataset, 4 the training loop, 5 evaluation, 6 online training.
+
+import math
+import os
+import sys
+import zlib
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from operator import itemgetter
+from pathlib import Path
+from typing import Annotated, Self
+
+import numpy as np
+from flax import struct
+from pydantic import PositiveInt
+
+from offline_rl.compute import contract, convolution, debugging, devices, layers
+from offline_rl.compute.slices import in_slices
+from offline_rl.data import statistics
+from offline_rl.data.formats.memory import as_dataset
+from offline_rl.data.named import Layout, Named
+from offline_rl.data.observations import View
+from offline_rl.data.steps import Recording, Steps
+from offline_rl.errors import DivergedError, InputError, refuse  # noqa: F401 (for callers)
+from offline_rl.options import cli, precedence
+from offline_rl.options.housekeeping import Housekeeping, Settings
+from offline_rl.replay.permutation import permuted
+from offline_rl.replay.priorities import Priorities
+from offline_rl.replay.ring import Ring, pack, require_a_chunk, unpack, with_returns
+from offline_rl.replay.rollout import Rollout
+from offline_rl.replay.shards import Shards
+from offline_rl.replay.table import Table
+from offline_rl.runs import schedule
+from offline_rl.runs.checkpoints import Checkpoint
+from offline_rl.runs.directory import RunDirectory
+from offline_rl.simulators.evaluation import Episodes, Evaluator
+from offline_rl.simulators.exploration import Explorer
+from offline_rl.simulators.simulator import Episode
+from offline_rl.tasks.names import FQL_PAPER, TaskName, borrowed, identify, tuned_by  # noqa: F401 (for `published`)
+from offline_rl.tasks.opening import holds_images, open_task
+from offline_rl.tasks.protocols import protocol  # noqa: F401 (for `published`)
+from offline_rl.tasks.task import Task
+
+type Metrics = dict[str, Array]
+type Loss = tuple[Array, Metrics]
+
+# ---- 1 Options -------------------------------------------------------------------------------------------------------
+
+Widths = Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
+
+
+class RunConfig(Housekeeping, use_attribute_docstrings=True):
+    """What every algorithm learns by. Housekeeping adds the task, the length, the seeds and the output."""
+
+    hidden_dims: Widths = (256, 256)
+    """Hidden layers of every network."""
+    actor_hidden_dims: Widths | None = None
+    """Hidden layers of the actors. Unset: hidden_dims."""
+    batch_size: PositiveInt = 256
+    """Transitions per update."""
+    discount: float = Field(0.99, ge=0, lt=1)
+    """γ."""
+    horizon_length: int = Field(1, ge=1, le=1000)
+    """Steps summed in a TD target."""
+    action_chunking: bool = True
+    """With horizon_length above 1, act and value in chunks of that many actions. False gives plain n-step returns."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """Inputs to the products between hidden layers. Sums, weights and losses are always float32."""
+    encoder: Literal["impala_small", "impala", "impala_large", "impala_debug"] | None = None
+    """Convolutional encoder, for observations that are images. Each camera has its own."""
+    frame_stack: PositiveInt = 1
+    """How many of the latest observations the networks see."""
+    p_aug: float = Field(0.0, ge=0, le=1)
+    """Chance that a batch of images is randomly cropped."""
+
+    data_size: PositiveInt | None = None
+    """Train on this many transitions, from episodes chosen at random. Unset: all."""
+    validation_fraction: float = Field(0.0, ge=0, lt=1)
+    """Share of the episodes held out for validation metrics. At 0, OGBench uses its own split."""
+    normalize_state: bool = False
+    """Standardise each feature of vectors by the data. On for own files and Minari, whose units are unknown."""
+    state_std_offset: float = Field(0.0, ge=0)
+    """Added to each feature's σ before dividing by it."""
+    standardize_reward: bool = False
+    """Divide rewards by their root mean square. On for own files and Minari, unless one of the next three is given."""
+    normalize_reward: bool = False
+    """Multiply rewards by 1000 / (the data's best episode return - its worst)."""
+    reward_scale: float = 1.0
+    """Train on reward_scale * reward + reward_bias. Reported returns stay raw."""
+    reward_bias: float = 0.0
+    """See reward_scale."""
+    sparse_reward: bool = False
+    """After those two, make every reward that is not 0 into -1. None may be positive."""
+    sampling: Literal["uniform", "epoch", "prioritized"] = "uniform"
+    """With replacement, through a fresh permutation of the dataset each epoch, or by TD error."""
+
+    buffer_size: PositiveInt = 1_000_000
+    """Online transitions kept per seed."""
+    offline_fraction: float | None = Field(None, ge=0, le=1)
+    """Share of each online batch that comes from the dataset. Unset: one merged buffer."""
+    random_steps: int = Field(0, ge=0, le=10**9)
+    """The first online steps, which act uniformly at random and do not update."""
+    warmup_steps: int = Field(0, ge=0, le=10**9)
+    """The first online steps, which do not update. After any random_steps, they act by the policy."""
+    utd: PositiveInt = 1
+    """Updates per online step."""
+
+    # restore_path refuses to change these, since trained weights depend on them.
+    fixed_by_weights: ClassVar = {"recipe", "activation", "normalize_state", "normalize_reward", "standardize_reward"}
+    reward_metrics: ClassVar[dict[int, list[str]]] = {}  # metrics in the rewards' unit (1), and in its square (2)
+
+    @property
+    def actor_dims(self) -> tuple[int, ...]:
+        return self.actor_hidden_dims or self.hidden_dims
+
+    @property
+    def chunk_length(self) -> int:
+        return self.horizon_length if self.action_chunking else 1
+
+    @property
+    def first_online_update(self) -> int:
+        return self.max_steps + max(self.random_steps, self.warmup_steps, self.horizon_length - 1)
+
+    # AlgoConfig may override these three.
+
+    def usable(self, steps: Steps) -> np.ndarray:
+        """A row is a transition if its successor is known, or if it is terminal and so needs none."""
+        return (~steps.ends | steps.terminals | (steps.next_observations is not None)) & ~np.asarray(steps.unusable)
+
+    def held_out_share(self, recording: Recording) -> float:
+        return self.validation_fraction
+
+    def adjust_returns(self, returns: np.ndarray, steps: Steps, usable: np.ndarray, scale: Scale) -> np.ndarray:
+        """Changes the returns-to-go of whole episodes."""
+        return returns
+
+
+class Config(AlgoConfig, RunConfig):
+    """Every option. Later sources win: defaults, the recipe, the task's settings, a restored run's, those given."""
+
+    def __init__(self, **given: Any) -> None:
+        if "hidden_dims" in given:
+            given.setdefault("actor_hidden_dims", None)
+        precedence.resolve(self, given, task_settings)  # in place of super().__init__
+        problems: Settings = {
+            "p_aug crops images, so it needs an encoder.": self.p_aug and not self.encoder,
+            "image_size resizes images, so it needs an encoder.": self.image_size and not self.encoder,
+            "Choose one of standardize_reward and normalize_reward.": self.standardize_reward and self.normalize_reward,
+        }
+        for name in ("standardize_reward", "normalize_reward"):
+            problems[f"sparse_reward would undo {name}."] = self.sparse_reward and getattr(self, name)
+        if self.shard_interval:
+            problems[f"sampling={self.sampling} needs all the data at once, unlike shard_interval."] = (
+                self.sampling != "uniform"
+            )
+            problems["data_size needs all the data at once, unlike shard_interval."] = self.data_size
+        refuse(problems)
+
+
+LONG_HORIZONS = ("antmaze-giant", "humanoidmaze-medium", "humanoidmaze-large", "antsoccer-arena", "cube-triple")
+
+
+def benchmark_settings(task: TaskName, chosen: Settings) -> Settings:
+    """What a benchmark asks of every algorithm, given what the script and the user have chosen."""
+    settings: Settings = {}
+    if task.benchmark == "builtin":
+        settings = dict(env_name="Pendulum-v1", hidden_dims=(64, 64), batch_size=128, max_steps=10_000)
+        settings |= dict(log_interval=1000, eval_interval=2500)
+    elif task.benchmark == "ogbench":
+        settings = dict(discount=0.995 if task.row in LONG_HORIZONS else 0.99, eval_episodes=50, eval_interval=100_000)
+        if task.visual:
+            settings |= dict(discount=0.99, max_steps=500_000, encoder="impala_small", frame_stack=3, p_aug=0.5)
+    elif task.family == "antmaze":
+        settings = dict(eval_episodes=100, eval_interval=100_000)
+    elif task.benchmark == "d4rl":
+        settings = dict(eval_interval=5000)
+    elif task.own_data:
+        settings = dict(normalize_state=True) | (dict(encoder="impala_small") if task.visual else {})
+        by_hand = chosen.keys() & {"reward_scale", "reward_bias", "normalize_reward", "standardize_reward"}
+        if not (by_hand or chosen.get("sparse_reward")):
+            settings["standardize_reward"] = True
+    return settings
+
+
+def task_settings(given: Settings) -> precedence.Sourced:
+    """The recipe's options and the task's, with a sentence on where they come from."""
+    task = identify(given.get("env_name"), given.get("dataset"))
+    if task.own_data:
+        task = task._replace(visual=bool(given["encoder"]) if "encoder" in given else holds_images(given))
+        if "tuned" in RECIPES:
+            given = {"recipe": "tuned"} | given
+    own, source = published(task, given)
+    recipe = (own | given).get("recipe") or next(iter(RECIPES))
+    settings = benchmark_settings(task, RECIPES[recipe] | own | given) | own | dict(recipe=recipe)
+    origin = precedence.describe(task, recipe, source, settings, given, tune_first=next(iter(AlgoConfig.model_fields)))
+    return precedence.Sourced(RECIPES[recipe] | settings, origin)
+
+
+# ---- 2 Networks ------------------------------------------------------------------------------------------------------
+
+
+class Init(NamedTuple):
+    kernel: Callable
+    bias: Callable = nn.initializers.zeros
+
+
+def glorot(scale: float = 1.0) -> Init:
+    return Init(nn.initializers.variance_scaling(scale, "fan_avg", "uniform"))
+
+
+def orthogonal(gain: float) -> Init:
+    return Init(nn.initializers.orthogonal(gain))
+
+
+class MLP(nn.Module):
+    config: Config
+    hidden_dims: tuple[int, ...]
+    outputs: int | None  # None: one number, without an axis of its own. 0: stop at the last hidden layer.
+    activation: str = "gelu"
+    layer_norm: bool | str = False  # True: after the activation. "pre": before it.
+    hidden_init: Init = glorot()
+    output_init: Init = glorot()
+    dropout: float = 0.0
+
+    @nn.compact
+    def __call__(self, x: Array, repeated: Array | None = None) -> Array:
+        """`repeated` is only for speed: the features that x's rows share along its leading axes."""
+        rows = x.shape[:-1]
+        for i, width in enumerate(self.hidden_dims):
+            if i == 0:
+                x = layers.dense(x, width, *self.hidden_init, repeated=repeated)
+            else:
+                x = layers.dense(x, width, *self.hidden_init, dtype=self.config.precision)
+            x = layers.LayerNorm()(x) if self.layer_norm == "pre" else x
+            x = getattr(nn, self.activation)(x)
+            x = layers.LayerNorm()(x) if self.layer_norm is True else x
+            x = nn.Dropout(self.dropout, deterministic=not self.has_rng("dropout"))(x)
+        if self.outputs != 0:
+            x = layers.dense(x, self.outputs or 1, *self.output_init)
+        return x.reshape(rows) if self.outputs is None else x.reshape(*rows, x.shape[-1])
+
+
+ENCODERS = {  # channels of each stage, residual blocks per stage, outputs
+    "impala_small": ((16, 32, 32), 1, 512),
+    "impala": ((16, 32, 32), 2, 512),
+    "impala_large": ((64, 128, 128), 2, 1024),
+    "impala_debug": ((4, 4), 1, 512),
+}
+
+
+class Encoder(nn.Module):
+    """IMPALA's residual network (Espeholt et al., 2018) or, without a kind, the identity."""
+
+    kind: str | None
+
+    @nn.compact
+    def __call__(self, x: Any) -> Array:
+        if isinstance(x, Named):
+            *cameras, vectors = x.parts.values()
+            return join(*(Encoder(self.kind)(frames) for frames in cameras), vectors)
+        if self.kind is None:
+            return x
+        stages, blocks, outputs = ENCODERS[self.kind]
+        x = x.astype(jnp.float32) / 255
+        for channels in stages:
+            conv = partial(convolution.conv, channels=channels, kernel=glorot().kernel)
+            x = conv(x, pool=True)
+            for _ in range(blocks):
+                x = x + conv(nn.relu(conv(nn.relu(x))))
+        return nn.gelu(layers.dense(nn.relu(x).reshape(len(x), -1), outputs, *glorot()))
+
+
+class Trainable(struct.PyTreeNode):
+    """Parameters with their optimiser."""
+
+    params: Any
+    opt_state: Any
+    optimizer: optax.GradientTransformation = struct.field(pytree_node=False)
+
+    @staticmethod
+    def scalar(value: Array | float, optimizer: optax.GradientTransformation) -> Trainable:
+        return Trainable(jnp.float32(value), optimizer.init(jnp.float32(value)), optimizer)
+
+    def minimize(
+        self, loss: Callable[..., Loss], *args: Any, rows: tuple = (), passes: int = 0
+    ) -> tuple[Self, Metrics]:
+        """Takes one optimiser step on loss(self, *args, *rows). The value is logged under the function's name.
+
+        Only for speed: a loss that is a mean over `rows`, which each go through a network `passes` times, may be
+        taken a few rows at a time.
+        """
+        gradient = jax.value_and_grad(lambda params, x: loss(self.replace(params=params), *args, *x), has_aux=True)
+        (value, metrics), grads = in_slices(gradient, self.params, rows, passes)
+        updates, opt_state = self.optimizer.update(grads, self.opt_state, self.params)
+        name = loss.__name__.removesuffix("_loss")
+        flat = jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(grads)])
+        metrics = metrics | {f"{name}_loss": value, f"{name}_grad_norm": jnp.linalg.norm(flat)}
+        metrics |= {f"{name}_grad_min": flat.min(), f"{name}_grad_max": flat.max()}
+        return self.replace(params=optax.apply_updates(self.params, updates), opt_state=opt_state), metrics
+
+
+class Net(Trainable):
+    """An encoder and a head, called as net(observations, *inputs). An ensemble's members share the encoder."""
+
+    encoder: Encoder = struct.field(pytree_node=False)
+    head: Any = struct.field(pytree_node=False)
+    ensemble: bool = struct.field(pytree_node=False)
+
+    @staticmethod
+    def create(config: Config, key: Array, head: nn.Module, optimizer: Any, *inputs: Array, members: int = 0) -> Net:
+        """`inputs` are examples: the observations first."""
+        encoder = Encoder(config.encoder)
+        encoder_key, head_key = jax.random.split(key)
+        features, encoder_variables = encoder.init_with_output(encoder_key, inputs[0])
+
+        def draw(key: Array) -> Any:
+            return head.init(key, join(features, *inputs[1:]))["params"]
+
+        head_params = jax.vmap(draw)(jax.random.split(head_key, members)) if members else draw(head_key)
+        params = {"encoder": encoder_variables.get("params", {}), "head": head_params}
+        return Net(params, optimizer.init(params), optimizer, encoder, head, members > 0)
+
+    def __call__(self, observations: Array, *inputs: Array, dropout_key: Array | None = None) -> Any:
+        return self.from_features(self.encode(observations), *inputs, dropout_key=dropout_key)
+
+    def encode(self, observations: Array) -> Any:
+        return self.encoder.apply({"params": self.params["encoder"]}, observations)
+
+    def from_features(self, features: Array, *inputs: Array, dropout_key: Array | None = None) -> Any:
+        """Inputs may have extra leading axes, such as (N, B, d). An ensemble adds one more, in front."""
+        x, rngs = join(features, *inputs), None if dropout_key is None else {"dropout": dropout_key}
+        repeats_features = features.ndim == 2 and x.ndim > 2
+        hint = {"repeated": features} if repeats_features and isinstance(self.head, MLP) else {}
+
+        def apply(params: Any) -> Any:
+            return self.head.apply({"params": params}, x, **hint, rngs=rngs)
+
+        return (jax.vmap(apply) if self.ensemble else apply)(jax.tree.map(jnp.asarray, self.params["head"]))
+
+    def members(self, indices: Array) -> Net:
+        return self.replace(params=self.params | {"head": jax.tree.map(lambda x: x[indices], self.params["head"])})
+
+    def target(self) -> Net:
+        return self.replace(opt_state=None)
+
+    def follow(self, net: Net, tau: float) -> Net:
+        return self.replace(params=optax.incremental_update(net.params, self.params, tau))
+
+
+def join(*parts: Array) -> Array:
+    """Concatenates along the last axis, broadcasting the others."""
+    shape = jnp.broadcast_shapes(*(part.shape[:-1] for part in parts))
+    return jnp.concatenate([jnp.broadcast_to(part, (*shape, part.shape[-1])) for part in parts], axis=-1)
+
+
+def when(condition: Any, step: Callable[[State], tuple[State, Metrics]], state: State) -> tuple[State, Metrics]:
+    """Takes `step` only if `condition` holds. The metrics are those of taking it, and cost nothing unless logged."""
+    stepped, metrics = step(state)  # The compiler drops whichever of the two is not used.
+    if not isinstance(condition, jax.core.Tracer):
+        return stepped if condition else state, metrics
+    if devices.on_cpu():
+        return jax.lax.cond(condition, lambda: step(state)[0], lambda: state), metrics
+    return jax.tree.map(partial(jnp.where, condition), stepped, state), metrics  # A branch would wait for the host.
+
+
+def combine(qs: Array, how: str, pessimism: float | None = None) -> Array:
+    """An ensemble's "min" or "mean" over its first axis or, given a pessimism ρ, its mean - ρ std."""
+    if pessimism is not None:
+        return qs.mean(axis=0) - pessimism * jnp.sqrt(qs.var(axis=0) + 1e-30)  # whose gradient at 0 stays finite
+    return qs.min(axis=0) if how == "min" else qs.mean(axis=0)
+
+
+def lowest(qs: Array) -> Array:
+    """qs.min(axis=0), for a loss to differentiate. min's own gradient is 0 / 0 if XLA recomputes qs a bit apart."""
+    return jnp.take_along_axis(qs, qs.argmin(axis=0, keepdims=True), axis=0)[0]
+
+
+def magnitude(q: Array) -> Array:
+    """mean |q| as a constant, to divide a loss by."""
+    return jax.lax.stop_gradient(jnp.maximum(jnp.abs(q).mean(), 1e-8))
+
+
+def summarize(name: str, values: Array) -> Metrics:
+    return {f"{name}_mean": values.mean(), f"{name}_min": values.min(), f"{name}_max": values.max()}
+
+
+# ---- 3 The dataset ---------------------------------------------------------------------------------------------------
+
+ACTION_LIMIT = 1 - 1e-5  # for stored actions, whose artanh must be finite
+PRIORITY_POWER, WEIGHT_POWER = 0.7, 0.5  # α and β of prioritised replay (Schaul et al., 2016)
+
+
+class Batch(NamedTuple):
+    """Each row is a window of k <= horizon_length steps, given as if it were one transition."""
+
+    observations: Array  # (B, features), or (B, height, width, channels) bytes, or a Named of both kinds
+    actions: Array  # (B, d), inside ±1. With action_chunking, d covers a chunk's actions, one after another.
+    rewards: Array  # (B,) their discounted sum
+    next_observations: Array  # after the k steps
+    masks: Array  # (B,) 0 where the task really ended, and otherwise γ^(k - 1). A time limit is no end.
+    next_actions: Array  # (B, d) what the data did next, where has_next_action is 1
+    has_next_action: Array  # (B,)
+    returns: Array  # (B,) discounted return-to-go; -inf until an online episode has ended
+    weights: Array  # (B,) for the TD loss; 1 unless sampling=prioritized
+    real: Array  # (B, d) for cloning; 0 where a chunk outlasts its episode, and `actions` holds filler
+    extras: dict[str, Array] = {}  # the first step's, of the columns that extra_keys names
+
+
+class Scale(NamedTuple):
+    """The map between the user's units and the networks'. Training, evaluation and a loaded policy all use it."""
+
+    mean: Any  # in the shape of one observation or, beside cameras, of its vectors; measured from `origin`
+    std: Any
+    low: Any  # in the shape of one action
+    high: Any
+    reward: Any  # a factor
+    origin: Any  # subtracted on the host, in float64, so that a large offset costs a feature no digits
+    extras: dict[str, Any]  # an example of each of extra_keys
+    layout: Layout = Layout()  # the names and shapes of an observation's parts
+
+    def stored(self, config: Config, raw: Any) -> Any:
+        """Raw observations as a Table holds them."""
+        return jax.tree.map(lambda x: x if config.encoder and x.dtype == np.uint8 else np.float32(x - self.origin), raw)
+
+    def inputs(self, frames: Any) -> Any:
+        """(B, frame_stack, ...) stored observations, oldest first, as the networks take them."""
+
+        def one_part(x: Array) -> Array:
+            if x.dtype == jnp.uint8:
+                return jnp.concatenate(jnp.unstack(x.reshape(*x.shape[:4], -1), axis=1), axis=-1)
+            return ((x - self.mean) / self.std).reshape(len(x), -1)
+
+        return jax.tree.map(one_part, frames)
+
+    def actions(self, unit: Array) -> Array:
+        """(B, d) actions in ±1, as (B, chunk_length, ...) in the environment's units."""
+        unit = unit.reshape(len(unit), -1, *self.low.shape)
+        return jnp.clip((self.high + self.low) / 2 + (self.high - self.low) / 2 * unit, self.low, self.high)
+
+    def rewards(self, config: Config, raw: Any) -> Any:
+        rewards = raw * (self.reward * config.reward_scale) + config.reward_bias
+        if not config.sparse_reward:
+            return rewards
+        rounding = 1e-6 * abs(config.reward_bias)
+        if not isinstance(rewards, Array) and np.max(rewards) > rounding:  # On the host, all pass through here.
+            raise InputError(f"sparse_reward would turn a reward of {np.max(rewards):g} into -1. Lower reward_bias.")
+        return (rewards < -rounding) * np.float32(-1)
+
+
+class Data(NamedTuple):
+    scale: Scale
+    train: Table | None = None
+    validation: Table | None = None
+
+
+def load_data(config: Config, task: Task, saved: Scale | None) -> tuple[Data, dict[str, Any] | None]:
+    """Builds the tables, and the scale unless a checkpoint brings its own. Also returns what run.json says of them.
+
+    With shard_interval, the scale is that of all the files, and the tables are the last one's.
+    """
+    trained_on = config.max_steps > 0 or (config.online_steps > 0 and config.offline_fraction != 0)
+    sets_scale = not saved and (config.normalize_state or config.normalize_reward or config.standardize_reward)
+    survey = statistics.Survey(task, saved, features=config.normalize_state and not saved)
+    if task.load is None or not (trained_on or sets_scale):
+        print("Data: none is used.")
+        return Data(fit_scale(config, saved, survey)), None
+
+    origin = None if config.normalize_state else 0.0  # None lets the reader take out a large offset.
+    for recording in task.recordings(config, saved.origin if saved else origin):
+        survey.add(recording, rows := choose_rows(config, recording))
+    scale = fit_scale(config, saved, survey)
+    scale.rewards(config, survey.extremes["rewards"])  # refuses them now, if it would in a later file
+    data = build_data(config, scale, recording, rows)
+    return data if trained_on else data._replace(train=None), survey.describe(scale)
+
+
+def choose_rows(config: Config, recording: Recording) -> statistics.Split:
+    steps, validation = recording.steps, recording.validation
+    rows = statistics.split(config.usable(steps), steps, config.held_out_share(recording), config.data_size)
+    if validation and not config.validation_fraction:
+        return rows._replace(held_out=np.flatnonzero(config.usable(validation)).astype(np.int32))
+    return rows
+
+
+def fit_scale(config: Config, saved: Scale | None, survey: statistics.Survey) -> Scale:
+    shape, low, high, extras, layout = survey.spaces()
+    mean, std, reward, origin = np.zeros(shape), np.ones(shape), 1.0, survey.origin
+    if saved:
+        mean, std, reward, origin = saved.mean, saved.std, saved.reward, saved.origin
+    elif survey.hashes:  # There is data.
+        if survey.moments:  # With normalize_state, if there are vectors.
+            mean, std = survey.mean_and_std()
+            std = std + config.state_std_offset
+            std[std == 0] = np.inf  # The networks cannot learn what a constant feature means, so they never see it.
+        if config.standardize_reward:
+            reward = 1 / (survey.reward_rms() or 1)
+        if config.normalize_reward:
+            spread = np.ptp(survey.extremes["returns"])
+            refuse({"normalize_reward divides by the range of the episodes' returns, which is 0 here.": spread == 0})
+            reward = 1000 / spread
+    if config.online_steps:  # Online, it may begin to vary.
+        std = np.where(np.isinf(std), 1, std)
+    return Scale(np.float32(mean), np.float32(std), low, high, np.float32(reward), origin, extras, layout)
+
+
+def build_data(config: Config, scale: Scale, recording: Recording, rows: statistics.Split | None = None) -> Data:
+    """Takes over the arrays of `recording`."""
+    _, train, held_out = rows or choose_rows(config, recording)
+    table = build_table(config, scale, recording.steps)
+    validation = None
+    if len(held_out):
+        own = recording.validation and not config.validation_fraction
+        source = build_table(config, scale, recording.validation) if own else table
+        validation = with_windows(config, source, held_out)
+    return Data(scale, with_windows(config, table, train), validation)
+
+
+def build_table(config: Config, scale: Scale, steps: Any) -> Table:
+    returns = returns_to_go(config, scale, steps, config.usable(steps))
+    observations, successors = steps.take_observations()
+    actions, low, high = steps.actions, scale.low.ravel(), scale.high.ravel()
+    actions -= (high + low) / 2
+    actions /= np.where(high > low, (high - low) / 2, np.inf)
+    actions.clip(-ACTION_LIMIT, ACTION_LIMIT, out=actions)
+    rewards, masks, has_next = scale.rewards(config, steps.rewards), ~steps.terminals, ~steps.ends
+    return Table(observations, actions, rewards, masks, returns, has_next, successors, steps.ages, None, steps.extras)
+
+
+def with_windows(config: Config, table: Table, rows: np.ndarray) -> Table:
+    """Lets samples cover these transitions and no others. No critic is given a chunk that is cut short."""
+    if config.horizon_length == 1:
+        return table._replace(rows=rows)
+    continues = np.zeros(len(table.masks), bool)
+    continues[rows[:-1]] = (np.diff(rows) == 1) & table.has_next_action[rows[:-1]]
+    going, cut = np.ones(len(rows), bool), np.zeros(len(rows), bool)
+    for k in range(config.chunk_length - 1 if config.learns_values else 0):
+        going &= table.masks.take(rows + k, mode="clip")  # After a true end, nothing more is needed.
+        cut |= going & ~continues.take(rows + k, mode="clip")
+    refuse({f"No episode has the horizon_length={config.horizon_length} transitions that a chunk needs.": cut.all()})
+    return table._replace(rows=rows[~cut], continues=continues)
+
+
+def returns_to_go(config: Config, scale: Scale, steps: Steps, usable: np.ndarray) -> np.ndarray:
+    """G = r + γ m G' within each episode. Each pass doubles the number of steps that have been summed."""
+    returns = np.where(usable, scale.rewards(config, steps.rewards), 0).astype(np.float32)
+    carry, reach = np.float32(config.discount) * ~(steps.ends | steps.terminals), 1
+    while carry.any():
+        returns[:-reach] += carry[:-reach] * returns[reach:]
+        carry[:-reach] *= carry[reach:]
+        reach *= 2
+    return config.adjust_returns(returns, steps, usable, scale)
+
+
+def frames_at(config: Config, table: Table, rows: Array) -> Array:
+    """The latest frame_stack observations of each row. An episode's first one fills the places before it."""
+    back = jnp.minimum(jnp.arange(config.frame_stack)[::-1], table.ages[rows % len(table.ages), None])
+    return table.observations[(rows[:, None] - back) % len(table.observations)]
+
+
+def gather(config: Config, scale: Scale, table: Table, rows: Array) -> Batch:
+    """The window from each row. It stops after horizon_length steps, at a true end, or where its episode is cut."""
+    h, c, n = config.horizon_length, config.chunk_length, len(table.actions)
+    steps = (rows[:, None] + np.arange(h)) % n  # (B, h). Online, row numbers wrap around.
+    real = all_before((table.has_next_action if table.continues is None else table.continues)[steps])
+    summed = real & all_before(table.masks[steps])
+    k, discounts = summed.sum(axis=1), jnp.float32(config.discount ** np.arange(h))
+    first, last = steps[:, 0], rows + k - 1
+
+    # Past an episode's end, a chunk holds other samples' actions, since zeros or repeats would give the end away.
+    others = jnp.stack([jnp.roll(first, j) for j in range(c)], axis=1)
+    following = last[:, None] + np.arange(c)  # (B, c) the rows before the next chunk's
+    has_next_action = table.has_next_action[following % n].all(axis=1).astype(jnp.float32)
+    next_frame = table.observations[table.successors[last % n] % len(table.observations)]
+    next_frames = jax.tree.map(lambda *x: jnp.hstack(x), frames_at(config, table, last)[:, 1:], next_frame[:, None])
+    return Batch(
+        observations=scale.inputs(frames_at(config, table, rows)),
+        actions=table.actions[jnp.where(real[:, :c], steps[:, :c], others)].reshape(len(rows), -1),
+        rewards=jnp.where(summed, discounts * table.rewards[steps], 0).sum(axis=1),
+        next_observations=scale.inputs(next_frames),
+        masks=table.masks[last % n] * discounts[k - 1],
+        next_actions=table.actions[(following + 1) % n].reshape(len(rows), -1) * has_next_action[:, None],
+        has_next_action=has_next_action,
+        returns=table.returns[first],
+        weights=jnp.ones(len(rows)),
+        real=real[:, :c].repeat(table.actions.shape[1], axis=1).astype(jnp.float32),
+        extras={name: column[first] for name, column in table.extras.items()},
+    )
+
+
+def all_before(flags: Array) -> Array:
+    """For each column, whether all the columns before it are true."""
+    return jnp.stack([flags[:, :j].all(axis=1) for j in range(flags.shape[1])], axis=1)
+
+
+class Picks(NamedTuple):
+    offline: Array  # (B,) whether each row of the batch came from the dataset
+    index: Array  # (B,) its place in the `rows` of the dataset or of the ring
+
+
+def sample(config: Config, data: Data, learner: Learner, key: Array) -> tuple[Batch, Picks]:
+    """A batch from the dataset or, online, with each row from either the dataset or the ring."""
+    source_key, offline_key, online_key = jax.random.split(key, 3)
+    offline, ring, drawn = from_dataset(config, data.train, learner, source_key), learner.ring, []
+    if data.train:
+        index = draw_offline(config, data.train.size, learner, offline, offline_key)
+        batch = gather(config, data.scale, data.train, data.train.rows[index])
+        drawn.append((weighted(config, batch, index, learner.priorities, ring.priorities if ring else None), index))
+    if ring:
+        index = ring.draw(online_key, config.batch_size)
+        batch = gather(config, data.scale, ring.table, ring.table.rows[index])
+        drawn.append((weighted(config, batch, index, ring.priorities, learner.priorities), index))
+    if len(drawn) == 2:  # Both have drawn a whole batch, and each row takes one's.
+        drawn = [jax.tree.map(lambda old, new: jax.vmap(jnp.where)(offline, old, new), *drawn)]
+    batch, index = drawn[0]
+    return batch, Picks(offline, index)
+
+
+def from_dataset(config: Config, table: Table | None, learner: Learner, key: Array) -> Array:
+    """(B,) whether each row of a batch comes from the dataset, and not from the ring."""
+    n, ring = config.batch_size, learner.ring
+    if table is None or ring is None:
+        return jnp.full(n, ring is None)
+    if config.offline_fraction is not None:
+        return jnp.arange(n) < math.floor(config.offline_fraction * n + 1e-9)
+    if learner.priorities and ring.priorities:
+        return jax.random.bernoulli(key, 1 / (1 + ring.priorities.total() / learner.priorities.total()), (n,))
+    return jax.random.randint(key, (n,), 0, table.size + ring.size) < table.size
+
+
+def draw_offline(config: Config, size: int, learner: Learner, offline: Array, key: Array) -> Array:
+    if learner.priorities:
+        return learner.priorities.draw(key, config.batch_size)
+    if config.sampling == "epoch":
+        epoch, position = learner.cursor
+        earlier = jnp.cumsum(offline) - offline  # for each row, how many before it come from the dataset
+        epochs, places = jnp.divmod(position + earlier, size)
+        keys = jax.vmap(partial(key_for, learner.seed, "epoch"))(epoch + epochs)
+        return jax.vmap(partial(permuted, size))(keys, places)
+    return jax.random.randint(key, (config.batch_size,), 0, size)
+
+
+def weighted(config: Config, batch: Batch, index: Array, own: Priorities | None, other: Priorities | None) -> Batch:
+    """Corrects for drawing by priority. A merged buffer has one least priority for both its parts."""
+    if own is None:
+        return batch
+    least = jnp.minimum(own.least(), other.least()) if other and config.offline_fraction is None else own.least()
+    return batch._replace(weights=(own.of(index) / least) ** -WEIGHT_POWER)
+
+
+def advance_sampler(config: Config, data: Data, learner: Learner, picks: Picks, td_error: Array) -> Learner:
+    if config.sampling == "epoch" and data.train:
+        epoch, position = learner.cursor
+        epochs, position = jnp.divmod(position + picks.offline.sum(), len(data.train.rows))
+        return learner._replace(cursor=jnp.array([epoch + epochs, position]))
+    if config.sampling == "prioritized":
+        values, ring = (td_error + 1e-8) ** PRIORITY_POWER, learner.ring
+        if learner.priorities:
+            learner = learner._replace(priorities=learner.priorities.set(picks.index, values, picks.offline))
+        if ring and ring.priorities:
+            ring = ring._replace(priorities=ring.priorities.set(picks.index, values, ~picks.offline))
+        return learner._replace(ring=ring, top_priority=jnp.maximum(learner.top_priority, values.max()))
+    return learner
+
+
+def random_crop(batch: Batch, key: Array, p_aug: float) -> Batch:
+    """Shifts each row's images by up to 3 pixels, repeating their edges. One coin decides for the whole batch."""
+    coin_key, offset_key = jax.random.split(key)
+    offsets = jax.random.randint(offset_key, (len(batch.rewards), 2), 0, 7)
+    offsets = jnp.where(jax.random.bernoulli(coin_key, p_aug), offsets, 3)
+
+    @jax.vmap
+    def crop(offset: Array, image: Array) -> Array:
+        if image.dtype != jnp.uint8:  # the vectors beside the cameras
+            return image
+        return jax.lax.dynamic_slice(jnp.pad(image, ((3, 3), (3, 3), (0, 0)), "edge"), (*offset, 0), image.shape)
+
+    now, after = jax.tree.map(partial(crop, offsets), (batch.observations, batch.next_observations))
+    return batch._replace(observations=now, next_observations=after)
+
+
+# ---- 4 The training loop ---------------------------------------------------------------------------------------------
+
+
+class Clock(NamedTuple):
+    step: Array  # steps done before this one: updates offline, then environment steps
+    updates: Array  # updates done before this one
+    ends_step: bool  # whether this is the step's last update; online, a step has `utd` of them
+
+
+class Learner(NamedTuple):
+    """All that changes as one seed trains. Outside `each_seed`, every array has a leading axis of seeds."""
+
+    seed: Array
+    step: Array
+    state: State
+    cursor: Array  # (epoch, position), for sampling=epoch
+    priorities: Priorities | None  # of the dataset's transitions, for sampling=prioritized
+    top_priority: Array
+    ring: Any  # a Ring of the online transitions, once that phase starts
+
+
+def train(config: Config, data: Mapping[str, Any] | None = None) -> Path:
+    """Runs `config`, or resumes it, and returns its directory. `data` takes the place of an .npz file."""
+    if data is None:
+        return train_on_task(config)
+    with as_dataset(data) as name:
+        return train_on_task(config.with_options(dataset=name))
+
+
+def train_on_task(config: Config) -> Path:
+    with RunDirectory(config, Path(__file__)) as run, debugging.eager(config.debug):
+        run.callback(jax.clear_caches)  # or the code of some 50 runs would use up a Linux process's memory maps
+        task = open_task(config, images=config.encoder is not None)
+        evaluator = run.enter_context(Evaluator(config, task, run.path))
+        explorer = run.enter_context(Explorer(config, task))
+        data, facts = load_data(config, task, Scale(**run.source.scale) if run.source else None)
+        shapes = new_learners.eval_shape(config, data)
+        rings = new_rings.eval_shape(config, data.scale) if config.online_steps else None
+        if not config.debug:  # which never traces a loss
+            batch = jax.eval_shape(partial(example_batch, config), data.scale)
+            functions = partial(act, config), partial(update, config)
+            contract.check(*functions, shapes.state, batch, Clock(0, 0, True), td_error=config.learns_values)
+        shapes = run.claim(task, data, facts, shapes._replace(ring=rings))  # Nothing has been compiled or written yet.
+
+        scale, data = data.scale, devices.on_every_device(data, config.n_seeds)
+        learners = run.fill(shapes if run.resuming else new_learners(config, data))
+        learners, plans = devices.split_by_seed(learners, config.n_seeds), None
+        shards = run.enter_context(Shards(config, task, scale.origin, partial(build_data, config, scale)))
+        log = run.start(learners, scale)
+        while True:
+            if log.needs_evaluation():
+                run.evaluate(partial(evaluate, config, scale, evaluator), learners.state, overlap=evaluator.apart)
+            if run.step == config.total_steps:
+                return run.path
+            start, end = run.begin_block()  # n_jitted_updates steps, or fewer if something falls due
+            data = shards.at(start, data)
+            if start < config.max_steps:
+                for first, length in schedule.loop_calls(config, start, end):
+                    learners = compiled(train_offline)(config, learners, data, first, length)
+            else:
+                learners, plans = train_online(config, learners, plans, data, explorer, run, end)
+            run.end_block(learners.state, end)
+            if run.is_due(config.log_interval):
+                log.training(measure(config, learners, data, end))
+            run.save_if_due(learners)
+
+
+@cache
+def compiled(function: Callable) -> Any:
+    """Compiles function(config, learners, ...), which updates the learners in place."""
+    return jax.jit(function, static_argnums=0, donate_argnums=1, compiler_options=devices.loop_options())
+
+
+def each_seed(config: Config, function: Callable, own: Any, *shared: Any, writes_ring: bool = False) -> Any:
+    """Maps function(own, *shared) over the leading axis of `own`. No device ever waits for another's seeds."""
+    with devices.true_float32():
+        if config.debug or (config.n_seeds == 1 and not writes_ring):  # quicker, but XLA would copy the ring
+            result = function(jax.tree.map(lambda x: jnp.asarray(x)[0], own), *shared)
+            return jax.tree.map(lambda x: jnp.asarray(x)[None], result)
+        mapped = jax.vmap(lambda own, shared: function(own, *shared), in_axes=(0, None))
+        mesh, seeds = devices.seed_mesh(config.n_seeds), jax.P("seeds")
+        sharded = jax.shard_map(mapped, mesh=mesh, in_specs=(seeds, jax.P()), out_specs=seeds, check_vma=False)
+        return sharded(own, shared)
+
+
+def key_for(seed: Array, purpose: str, count: Array | int = 0) -> Array:
+    """Keys depend on nothing else, so neither block size, logging nor resuming can change a result."""
+    return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), np.uint32(zlib.crc32(purpose.encode()))), count)
+
+
+def train_offline(config: Config, learners: Learner, data: Data, start: Array, length: int) -> Learner:
+    def block(learner: Learner, data: Data, start: Array, length: int) -> Learner:
+        def one_update(i: Array, learner: Learner) -> Learner:
+            return learn(config, data, learner, Clock(start + i, start + i, True))
+
+        return jax.lax.fori_loop(0, length, one_update, learner)._replace(step=jnp.int32(start + length))
+
+    return each_seed(config, block, learners, data, start, length)  # The seeds share a clock, so `when` can branch.
+
+
+def learn(config: Config, data: Data, learner: Learner, clock: Clock) -> Learner:
+    """One update. Its metrics are dropped, so the compiler leaves out whatever only they need."""
+    sample_key, crop_key, update_key = jax.random.split(key_for(learner.seed, "update", clock.updates), 3)
+    batch, picks = sample(config, data, learner, sample_key)
+    if config.p_aug:
+        batch = random_crop(batch, crop_key, config.p_aug)
+    state, metrics = update(config, learner.state, batch, update_key, clock)
+    # This makes the new priorities depend on the old ones' last use. XLA then updates them in place, with no copy.
+    td_error = metrics.get("td_error", 0) + 0 * batch.weights
+    return advance_sampler(config, data, learner._replace(state=state), picks, td_error)
+
+
+@partial(jax.jit, static_argnums=0, compiler_options=devices.QUICK_TO_COMPILE)
+def measure(config: Config, learners: Learner, data: Data, step: Array) -> Metrics:
+    """The metrics of `update` on a training batch and on a held-out one, with the new state thrown away."""
+
+    def one_seed(learner: Learner, data: Data, step: Array) -> Metrics:
+        clock = Clock(step - 1, jnp.maximum(updates_before(config, step) - 1, 0), True)
+        train_key, validation_key, update_key = jax.random.split(key_for(learner.seed, "log", step), 3)
+        batches = {"": sample(config, data, learner, train_key)[0]}
+        if data.validation:
+            rows = data.validation.rows[
+                jax.random.randint(validation_key, (config.batch_size,), 0, data.validation.size)
+            ]
+            batches["validation_"] = gather(config, data.scale, data.validation, rows)
+        stacked = jax.tree.map(lambda *x: jnp.stack(x), *batches.values())  # so that `update` compiles once for both
+        metrics = jax.lax.map(lambda batch: update(config, learner.state, batch, update_key, clock)[1], stacked)
+        if config.standardize_reward:  # back to the user's unit
+            for power, names in config.reward_metrics.items():
+                metrics |= {name: metrics[name] / data.scale.reward**power for name in names if name in metrics}
+        return {prefix + name: x[i].mean() for i, prefix in enumerate(batches) for name, x in metrics.items()}
+
+    return each_seed(config, one_seed, learners, data, step)
+
+
+def example_batch(config: Config, scale: Scale) -> Batch:
+    return gather(config, scale, Table.example(scale, config.encoder is not None), jnp.zeros(config.batch_size, int))
+
+
+@partial(jax.jit, static_argnums=0, compiler_options=devices.QUICK_TO_COMPILE)
+def new_learners(config: Config, data: Data) -> Learner:
+    def create(seed: Array, data: Data) -> Learner:
+        prioritized = config.sampling == "prioritized"
+        priorities = Priorities.create(jnp.ones(len(data.train.rows))) if data.train and prioritized else None
+        state = init(config, key_for(seed, "init"), example_batch(config, data.scale))
+        return Learner(seed, jnp.int32(0), state, jnp.zeros(2, int), priorities, jnp.float32(1), None)
+
+    return each_seed(config, create, jnp.array(config.seeds, jnp.uint32), data)
+
+
+# ---- 5 Evaluation ----------------------------------------------------------------------------------------------------
+
+
+def evaluate(config: Config, scale: Scale, evaluator: Evaluator, states: State, step: int) -> dict[int, list[Episode]]:
+    """Each seed's scored episodes. Also films any others."""
+    played = {}
+    for index, seed in enumerate(config.seeds):
+        policy = Policy(config, jax.tree.map(itemgetter(index), states), scale, seed)
+        if config.eval_episodes:
+            with evaluator.playing(seed, step) as episodes:
+                played[seed] = play(policy, episodes)
+        for video in range(config.video_episodes):
+            with evaluator.filming(seed, step, video) as episodes:
+                play(policy, episodes)
+    return played
+
+
+def play(policy: Policy, episodes: Episodes) -> list[Episode]:
+    policy.reset()
+    while episodes.running:
+        begun = episodes.step(policy(episodes.observations), policy.config.chunk_length)
+        policy.reset(begun)
+    return episodes.results
+
+
+def load_policy(path: str | os.PathLike, seed: int | None = None) -> Policy:
+    """The policy in a run directory or kept checkpoint. `seed` chooses among the run's seeds; by default, the first."""
+    saved = Checkpoint.read(path)
+    config, scale = saved.config(Config), Scale(**saved.scale)
+    state, seed = saved.state_of_seed(new_learners.eval_shape(config, Data(scale)), seed)
+    return Policy(config, state, scale, seed)
+
+
+class Policy:
+    """Maps a raw observation or a batch of them, as an array or by name, to actions in the environment's units."""
+
+    def __init__(self, config: Config, state: State, scale: Scale, seed: int) -> None:
+        self.config, self.scale, self.calls = config, scale, 0
+        constants = jax.device_put((state, scale, np.uint32(seed)))
+        self.leaves, self.structure = jax.tree.flatten(constants)  # once, since it takes longer than a small network
+        self.view = View.of(config, images=config.encoder is not None)
+        self.rollout = Rollout(config.frame_stack, config.chunk_length)
+
+    def reset(self, rows: Any = None) -> None:
+        """Forgets past frames and planned actions, in all rows of a batch or in these, given as numbers or flags."""
+        self.rollout.reset(rows)
+
+    def __call__(self, observation: Any) -> np.ndarray:
+        """One action. With chunks, it plans only when the last chunk has been played."""
+        raw, single = self.view.batch(observation, self.scale.mean.shape, self.scale.layout)
+        actions = self.rollout.step(self.scale.stored(self.config, raw), self.plan)
+        return actions[0] if single else actions
+
+    def plan(self, frames: np.ndarray) -> Array:
+        self.calls += 1
+        return policy_actions(self.config, self.structure, self.leaves, frames, self.calls)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def policy_actions(config: Config, structure: Any, leaves: list[Array], frames: Array, calls: Array) -> Array:
+    state, scale, seed = jax.tree.unflatten(structure, leaves)
+    with devices.true_float32():
+        return scale.actions(act(config, state, scale.inputs(frames), key_for(seed, "act", calls), False))
+
+
+# ---- 6 Online training -----------------------------------------------------------------------------------------------
+
+
+class Plan(NamedTuple):
+    chunk: Array  # (chunk_length, d) in ±1. It is never saved: a run resumes with a new episode.
+    action: Array  # the one to take now, in the environment's units
+
+
+def train_online(
+    config: Config, learners: Learner, plans: Plan | None, data: Data, explorer: Explorer, run: RunDirectory, end: int
+) -> tuple[Learner, Plan]:
+    """Steps each seed's environment until `end`. `plans` are those that the block before made, if there was one."""
+    stored = partial(run.scale.stored, config)
+    if plans is None:  # Also after resuming, which leaves the episode that was under way unfinished.
+        learners = learners._replace(ring=learners.ring or new_rings(config, data.scale))
+        learners, plans = begin_episodes(config, learners, data.scale, stored(explorer.begin(run.step)))
+    for step in range(run.step, end):
+        with run.saved_if_simulator_fails(learners, step):
+            outcomes, finished = explorer.step(np.asarray(plans.action), step + 1, stored)
+        for index, steps, episode in finished:
+            run.log.explored(index, episode)
+            require_a_chunk(learners.ring, index, steps, config.chunk_length)
+            returns = returns_to_go(config, run.scale, steps, np.ones(len(steps.rewards), bool))
+            learners = learners._replace(ring=with_returns(learners.ring, index, returns))
+        updates = devices.Static(0 if step < config.first_online_update else config.utd)  # compiled in
+        learners, plans = compiled(online_step)(config, learners, data, pack(outcomes), plans.chunk, step, updates)
+    return learners, plans
+
+
+def online_step(
+    config: Config, learners: Learner, data: Data, outcomes: Array, chunks: Array, step: Array, updates: int
+) -> tuple[Learner, Plan]:
+    """Stores what the environments just did, makes this many updates, and chooses their next actions."""
+
+    def one_seed(own: tuple[Learner, Array, Array], data: Data, step: Array) -> tuple[Learner, Plan]:
+        learner, packed, chunk = own
+        outcome = unpack(packed, learner.ring.table)
+        outcome = outcome._replace(reward=data.scale.rewards(config, outcome.reward))
+        ring = learner.ring.store(outcome, config.frame_stack, learner.top_priority, completed_windows(config, outcome))
+        learner = learner._replace(ring=ring, step=jnp.int32(step + 1))
+
+        def one_update(i: Array | int, learner: Learner, ends_step: bool = False) -> Learner:
+            return learn(config, data, learner, Clock(step, updates_before(config, step) + i, ends_step))
+
+        if updates > 1:
+            learner = jax.lax.fori_loop(0, updates - 1, one_update, learner)
+        if updates > 0:
+            learner = one_update(updates - 1, learner, ends_step=True)
+        return choose_action(config, data.scale, learner, chunk)
+
+    return each_seed(config, one_seed, (learners, outcomes, chunks), data, step, writes_ring=True)
+
+
+def completed_windows(config: Config, outcome: Any) -> Array:
+    """(h,) for each of the latest rows, whether this step completes the window that starts there."""
+    back = np.arange(config.horizon_length)[::-1]
+    stopped = outcome.terminated if config.action_chunking else outcome.ended
+    return (back <= outcome.age) & (stopped | (back == back[0]))
+
+
+def updates_before(config: Config, step: Array) -> Array:
+    return jnp.minimum(step, config.max_steps) + jnp.maximum(step - config.first_online_update, 0) * config.utd
+
+
+def choose_action(config: Config, scale: Scale, learner: Learner, chunk: Array | None) -> tuple[Learner, Plan]:
+    """Chooses and stores an exploring action for the observation at the ring's head. `chunk` is the one under way."""
+    ring, since_random = learner.ring, learner.step - config.max_steps - config.random_steps
+    act_key, random_key = jax.random.split(key_for(learner.seed, "explore", learner.step))
+    observations = scale.inputs(frames_at(config, ring.table, ring.head[None]))
+    fresh = act(config, learner.state, observations, act_key, True).reshape(config.chunk_length, -1)
+    played = jnp.minimum(ring.table.ages[ring.head % len(ring.table.ages)], since_random) % config.chunk_length
+    chunk = fresh if chunk is None or config.chunk_length == 1 else jnp.where(played == 0, fresh, chunk)
+    action = jnp.where(since_random < 0, jax.random.uniform(random_key, chunk.shape[1:], minval=-1), chunk[played])
+    ring = ring.with_action(jnp.clip(action, -ACTION_LIMIT, ACTION_LIMIT))
+    return learner._replace(ring=ring), Plan(chunk, scale.actions(action[None])[0, 0])
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=1)
+def begin_episodes(config: Config, learners: Learner, scale: Scale, observations: Array) -> tuple[Learner, Plan]:
+    def one_seed(own: tuple[Learner, Array], scale: Scale) -> tuple[Learner, Plan]:
+        learner, observation = own
+        return choose_action(config, scale, learner._replace(ring=learner.ring.begin_episode(observation)), None)
+
+    return each_seed(config, one_seed, (learners, observations), scale, writes_ring=True)
+
+
+@partial(jax.jit, static_argnums=0)
+def new_rings(config: Config, scale: Scale) -> Ring:
+    capacity, prioritized = min(config.buffer_size, config.online_steps), config.sampling == "prioritized"
+    example = Table.example(scale, config.encoder is not None)
+    ring = Ring.create(example, capacity, config.frame_stack, prioritized, config.horizon_length)
+    return each_seed(config, lambda _, ring: ring, jnp.zeros(config.n_seeds), ring)
+
+
+def main(arguments: list[str]) -> int:
+    return cli.run_command(arguments, Config, train, about=__doc__, shown=next(iter(RECIPES.values())))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
