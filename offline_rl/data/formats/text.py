@@ -23,7 +23,7 @@ IDENTIFIER = re.compile(r"\s*episodes?([\s_-]*(ids?|idx|index|indices))?\s*", re
 
 class Header(NamedTuple):
     titles: list[str]
-    lines: int  # up to and including it
+    lines: int  # before the data
     delimiter: str
 
 
@@ -62,14 +62,17 @@ def read_csv(path: Path) -> ArrayFile:
 
 
 def find_header(lines: list[str], delimiter: str) -> Header:
-    """The last line that says anything before the first that has two numbers. Titles and notes may come before it."""
-    header, reader = Header([], 0, delimiter), csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    """The line with the most names before the first that has two numbers. A title may precede it, and units follow."""
+    header, most, reader = Header([], 0, delimiter), 1, csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     for cells in reader:
-        if sum(bool(re.fullmatch(NUMBER, cell.strip())) for cell in cells) >= 2:
-            if len(header.titles) > 1:
-                return header
-        elif any(cell.strip() for cell in cells):
-            header = Header(cells, reader.line_num, delimiter)
+        numbers = sum(bool(re.fullmatch(NUMBER, cell.strip())) for cell in cells)
+        names = len({cell.strip() for cell in cells} - {""})
+        if numbers >= 2 and header.titles and len(cells) >= most:
+            return header
+        if numbers < 2 and names > most and (numbers == 0 or not header.titles):
+            header, most = Header(cells, reader.line_num, delimiter), names
+        elif numbers == 0:
+            header = header._replace(lines=reader.line_num)
     return Header([], 0, delimiter)
 
 

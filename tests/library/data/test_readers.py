@@ -261,6 +261,7 @@ SAVED = {
     "capitals": str.upper,
     "empty rows": lambda text: text.replace("\n", "\n\n,,,,,,,\n ,\n", 5),
     "a title": lambda text: european("Run 3, 2024,,,,,,,\n,,,,,,,\n" + text),
+    "units": lambda text: text.replace("\n", "\nm,m/s,rad,N,Nm,points,flag,count\n", 1),
     "sep line": lambda text: "sep=;\n" + european(text),
     "spaces": lambda text: text.replace(",", " , ").replace("obs_", "Obs "),
     "quotes": lambda text: re.sub(r"[^,\n]+", r'"\g<0>"', text),
