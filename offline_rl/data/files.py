@@ -23,6 +23,7 @@ OBSERVATIONS = ("observations", "next_observations")
 GYMNASIUM_NAMES = {"terminals": ["terminations"], "timeouts": ["truncations"]}
 BYTES_PER_ROW = 48  # of the flags, indices and returns that are derived from a file
 PLAIN = View()
+SAY_WHICH = "dones_are=terminals or timeouts says which they are; with dones_are=both, the longest episodes were cut."
 
 
 def unreadable(message: str) -> Callable[[], NoReturn]:
@@ -48,9 +49,9 @@ class ArrayFile:
     def __init__(self, path: Path | str, entries: Mapping[str, Any], sha256: Callable[[], str] | None = None) -> None:
         self.path, self.entries, self.sha256 = path, entries, sha256 or partial(hash_file, Path(path))
 
-    def each(self) -> Iterator[ArrayFile]:
-        """The parts that it is joined from."""
-        yield self
+    def each[T](self, function: Callable[[ArrayFile], T]) -> Iterator[T]:
+        """Calls it on each of the parts that this is joined from, while that is open."""
+        yield function(self)
 
     def find(
         self, required: Sequence[str], optional: Sequence[str], spellings: Mapping[str, list[str]] = GYMNASIUM_NAMES

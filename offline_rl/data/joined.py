@@ -13,7 +13,7 @@ from offline_rl.data.arrays import Arrays
 from offline_rl.data.checks import check_column, check_length
 from offline_rl.data.files import ArrayFile, Source, columns_of, unreadable
 from offline_rl.data.observations import View
-from offline_rl.errors import InputError
+from offline_rl.errors import InputError, as_input_error
 
 type Opener = Callable[[], AbstractContextManager[ArrayFile]]
 
@@ -31,15 +31,16 @@ class JoinedFile(ArrayFile):
         del self.entries  # found when they are first asked for
         self.parts, self.joined = parts, dict[str, Header]()
 
-    def each(self) -> Iterator[ArrayFile]:
+    def each[T](self, function: Callable[[ArrayFile], T]) -> Iterator[T]:
         for opener in tqdm(self.parts, "Reading", unit="part", delay=2, leave=False):
-            with opener() as part:
-                yield part
+            with opener() as part, as_input_error(f"{part.path} is cut short or damaged."):
+                result = function(part)
+            yield result
 
     @cached_property
     def outlines(self) -> list[ArrayFile]:
         """Each part, with headers in place of its columns."""
-        return [ArrayFile(part.path, {name: header_of(part, name) for name in part.entries}) for part in self.each()]
+        return [*self.each(lambda part: ArrayFile(part.path, {name: header_of(part, name) for name in part.entries}))]
 
     @cached_property
     def entries(self) -> dict[str, None]:  # type: ignore[override]
@@ -59,29 +60,32 @@ class JoinedFile(ArrayFile):
         return self.joined[name]
 
     def whole(self, name: str, kinds: str = "biuf") -> np.ndarray:
-        return np.concatenate([part.whole(name, kinds) for part in self.each()])
+        return np.concatenate([*self.each(lambda part: part.whole(name, kinds))])
 
     def head(self, name: str, n: int) -> np.ndarray:
         pieces = []
-        for part in self.each():
-            pieces.append(part.head(name, n))
-            if (n := n - len(pieces[-1])) == 0:
+        for piece in self.each(lambda part: part.head(name, n)):
+            pieces.append(piece)
+            if sum(map(len, pieces)) >= n:
                 break
-        return np.concatenate(pieces, dtype=self.column(name).dtype)
+        return np.concatenate(pieces, dtype=self.column(name).dtype)[:n]
 
     def read(self, names: dict[str, Source], extra_keys: Sequence[str], *more: Any) -> tuple[Arrays, Arrays]:  # type: ignore[override]
-        self.lengths = [part.length(names["actions"]) for part in self.outlines]
-        self.seams = np.cumsum(self.lengths) - 1
-        for part, length in zip(self.outlines, self.lengths, strict=True):
+        lengths = [part.length(names["actions"]) for part in self.outlines]
+        self.seams = np.cumsum(lengths) - 1
+        for part, length in zip(self.outlines, lengths, strict=True):
             for name in [*(name for source in names.values() for name in columns_of(source)), *extra_keys]:
                 check_length(name, part.column(name).shape, length, str(part.path))
         return super().read(names, extra_keys, *more)
 
     def fill(self, name: str, target: np.ndarray, origin: Any, view: View | None = None) -> None:
-        for part, length, seam in zip(self.each(), self.lengths, self.seams, strict=True):
-            rows = target[seam + 1 - length : seam + 1]
-            part.fill(name, rows, origin, view)
-            check_column(name, rows, length, str(part.path))
+        places = iter(np.split(target, self.seams[:-1] + 1))
+
+        def fill_next(part: ArrayFile) -> None:
+            part.fill(name, rows := next(places), origin, view)
+            check_column(name, rows, len(rows), str(part.path))
+
+        list(self.each(fill_next))
 
 
 def header_of(part: ArrayFile, name: str) -> Any:

@@ -1,13 +1,16 @@
 """A user's own file: the usual spellings of its keys, and the ways in which it may mark episodes."""
 
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from offline_rl.data.arrays import slices
 from offline_rl.data.checks import as_flags, check_column
-from offline_rl.data.files import GYMNASIUM_NAMES, ArrayFile, Source, columns_of
+from offline_rl.data.files import GYMNASIUM_NAMES, SAY_WHICH, ArrayFile, Source, columns_of
 from offline_rl.data.folders import Files
+from offline_rl.data.frames import looks_like_an_image
 from offline_rl.data.named import Keys, leaves
 from offline_rl.data.observations import View
 from offline_rl.data.plausibility import NEEDS_NO_REWARD, require_plausible
@@ -17,7 +20,15 @@ from offline_rl.options.housekeeping import Housekeeping
 
 SPELLINGS = {
     "observations": ["observation", "obs", "states", "state"],
-    "next_observations": ["next_observation", "next_obs", "obs_next", "new_obs", "next_states", "next_state"],
+    "next_observations": [
+        "next_observation",
+        "next_obs",
+        "obs_next",
+        "new_obs",
+        "next_states",
+        "next_state",
+        "state_next",
+    ],
     "actions": ["action", "act"],
     "rewards": ["reward", "rew", "next.reward"],
     "terminals": ["terminations", "terminated", "terminateds", "termination", "terminal"],
@@ -48,9 +59,11 @@ def read_steps(file: ArrayFile, options: Housekeeping, view: View, origin: Origi
     marks = {} if view.literal else file.find([], MARKS, spellings)
     if options.dones_are:
         marks |= file.find(["dones"], [], spellings)
-        flags = {options.dones_are: marks["dones"]}
+        flags = {"timeouts" if options.dones_are == "timeouts" else "terminals": marks["dones"]}
     if options.learns_values:
         require_clear_ends(file, flags, marks)
+    elif file.marks_all_ends and "terminals" in flags and not is_readable(file, flags["terminals"]):
+        flags, marks = {}, {mark: name for mark, name in marks.items() if mark != "dones"}
     names = observation_sources(file, None if view.literal else view.keys, spellings)
     if not (flags or marks or ends_itself or file.marks_all_ends):
         raise InputError(f"{file.path} has no terminals, timeouts or episode_index to say where its episodes end.")
@@ -62,7 +75,7 @@ def read_steps(file: ArrayFile, options: Housekeeping, view: View, origin: Origi
     n = len(arrays["actions"])
     require_amounts(file, names["actions"], arrays["actions"], options)
     ends = {
-        mark: np.concatenate([marked_ends(part, mark, name, part.length(names["actions"])) for part in file.each()])
+        mark: np.concatenate([*file.each(partial(marked_ends, mark=mark, name=name, actions=names["actions"]))])
         for mark, name in marks.items()
     }
     timeouts = arrays.get("timeouts", np.zeros(n, bool))
@@ -74,9 +87,17 @@ def read_steps(file: ArrayFile, options: Housekeeping, view: View, origin: Origi
         last = np.any([arrays["terminals"], timeouts, *ends.values()], axis=0)
     last[file.seams] = True
     steps = Steps.of(arrays, last, extras, origin=origin, layout=file.layout(names["observations"], view))
+    if options.dones_are == "both":
+        steps.terminals[steps.ends & (steps.ages == steps.ages.max())] = False
     if steps.next_observations is not None and not view.literal:
         follow_successors(steps, steps.next_observations)
     return steps
+
+
+def is_readable(file: ArrayFile, name: str) -> bool:
+    with suppress(InputError):
+        return file.column(name) is not None
+    return False
 
 
 def observation_sources(file: ArrayFile, keys: Keys, spellings: Any = SPELLINGS) -> dict[str, Source]:
@@ -97,6 +118,13 @@ def observation_sources(file: ArrayFile, keys: Keys, spellings: Any = SPELLINGS)
     if len({tuple(source) if isinstance(source, dict) else () for source in sources.values()}) > 1:
         raise InputError(f"{file.path}: {' and '.join(own.values())} have different parts.")
     return sources
+
+
+def has_a_camera(file: ArrayFile, keys: Keys) -> bool:
+    source = observation_sources(file, keys)["observations"]
+    if isinstance(source, str):
+        return len(file.column(source).shape) == 4
+    return any(looks_like_an_image(column.shape[1:], column.dtype) for column in map(file.column, source.values()))
 
 
 def action_source(file: ArrayFile, key: str | None, spellings: Any) -> Source:
@@ -139,15 +167,16 @@ def require_clear_ends(file: ArrayFile, flags: dict[str, str], marks: dict[str, 
     if "dones" in marks and not flags:
         raise InputError(
             f"{file.path} is ambiguous: {marks['dones']} may be true ends or time limits. Save terminals and "
-            "timeouts, or say which they all are, with dones_are=terminals or dones_are=timeouts."
+            "timeouts. " + SAY_WHICH
         )
     if "terminals" not in flags and "dones" not in marks:
         for key in sorted(keys & {"masks", "mask", "discount", "discounts", "is_terminal", "not_done", "not_dones"}):
             raise InputError(f"{file.path} is ambiguous: {key} may mark true ends. Save those rows as terminals.")
 
 
-def marked_ends(file: ArrayFile, mark: str, name: str, n: int) -> np.ndarray:
+def marked_ends(file: ArrayFile, mark: str, name: str, actions: Source) -> np.ndarray:
     """True on each episode's last row."""
+    n = file.length(actions)
     values, source = file.whole(name, "biufSU" if mark == "episode_index" else "biuf"), str(file.path)
     if mark == "episode_index":
         check_column(name, values, n, source)

@@ -102,4 +102,4 @@ class Recording(NamedTuple):
     steps: Steps
     sha256: str
     validation: Steps | None = None  # the benchmark's own held-out episodes
-    source: str = ""  # its file, for messages
+    source: str = "The data"  # its file, for messages

@@ -40,8 +40,8 @@ class Housekeeping(BaseModel, use_attribute_docstrings=True):
     """The data's column of actions, or several with commas. Unset: found by its name."""
     reward_key: str | None = Field(None, min_length=1)
     """The data's column of rewards. Unset: found by its name."""
-    dones_are: Literal["terminals", "timeouts"] | None = None
-    """What the data's dones mean, where nothing else in it tells true ends from time limits."""
+    dones_are: Literal["terminals", "timeouts", "both"] | None = None
+    """What the data's dones mean, where nothing else tells. With both, they are time limits in the longest episodes."""
     robomimic_mask: str | None = Field(None, min_length=1)
     """Train on the episodes under this mask, such as better. Unset: all. Its _valid mask is held out."""
     image_size: int | None = Field(None, ge=1, le=4096)

@@ -9,9 +9,8 @@ from functools import partial
 import gymnasium as gym
 
 from offline_rl.data.folders import TABLES, Files
-from offline_rl.data.frames import looks_like_an_image
 from offline_rl.data.observations import View
-from offline_rl.data.own_files import load_own_file, observation_sources
+from offline_rl.data.own_files import has_a_camera, load_own_file
 from offline_rl.errors import InputError, as_input_error, did_you_mean, refuse
 from offline_rl.options.housekeeping import Housekeeping, Settings
 from offline_rl.simulators.making import RENDERING_HELP, find_spec, make_env, prepare_rendering
@@ -61,12 +60,8 @@ def holds_images(given: Settings) -> bool:
         if folder := minari.data_folder(place):
             return minari.holds_images(folder, options.observation_keys)
         if (first := Files.at(place).one_by_one()[0].path).suffix.lower() not in TABLES and options.dataset:
-            with Files(first).open() as whole:
-                file = next(whole.each())
-                source = observation_sources(file, options.observation_keys)["observations"]
-                if isinstance(source, str):
-                    return len(file.column(source).shape) == 4
-                return any(looks_like_an_image(x.shape[1:], x.dtype) for x in map(file.column, source.values()))
+            with Files(first).open() as file:
+                return next(file.each(partial(has_a_camera, keys=options.observation_keys)))
     return False
 
 

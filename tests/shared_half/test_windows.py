@@ -116,7 +116,8 @@ def test_a_last_row_without_a_successor_is_in_no_window():
 
 def test_a_window_stops_at_a_true_end_though_the_recording_goes_on():
     config, data, _ = load(dataset=saved([[(t, t / 9, 2**t, False) for t in range(5)]]), horizon_length=3, **RAW)
-    table = iql.with_windows(config, data.train._replace(masks=np.array([1, 0, 1, 1, 0], bool)), np.arange(5))
+    steps = iql.Steps(None, None, None, terminals=np.array([0, 1, 0, 0, 1], bool), ends=np.arange(5) == 4)
+    table = data.train._replace(masks=~steps.terminals, **iql.windows(config, steps, np.arange(5), ""))
     batch = transitions(config, data.scale, table)
     assert batch.rewards.tolist() == [2, 2, 12, 16, 16] and not batch.masks.any()
     assert batch.real.sum(axis=1).tolist() == [3, 3, 3, 2, 1]
@@ -252,7 +253,7 @@ def test_sparse_rewards_come_after_the_scale_and_bias_offline_and_online():
         (dict(sparse_reward=True), "sparse_reward would turn a reward of 2 into -1"),
         (dict(sparse_reward=True, dataset=None, max_steps=0, online_steps=9), "sparse_reward would turn a reward of 2"),
         (dict(sparse_reward=True, normalize_reward=True), "sparse_reward would undo normalize_reward"),
-        (dict(horizon_length=4), "No episode has the horizon_length=4"),
+        (dict(horizon_length=4), "data.npz has no episode with the horizon_length=4"),
         (dict(horizon_length=4, dataset=None, max_steps=0, online_steps=9), "cut after 3 steps.*horizon_length=4"),
         (dict(shard_interval=5, sampling="epoch"), "sampling=epoch.*shard_interval"),
         (dict(shard_interval=5, data_size=3), "data_size.*shard_interval"),

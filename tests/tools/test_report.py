@@ -122,6 +122,21 @@ def test_different_options_on_one_task_are_never_averaged():
     assert set(grouping()) == {"sac", "sac online_steps=20", "iql beta=5", "iql beta=10"}
 
 
+def test_a_run_of_release_0_1_is_pooled_with_one_that_has_later_options_at_their_defaults():
+    config = json.loads((fake(HOPPER, seed=1) / "run.json").read_text())["config"]
+    later = (
+        "horizon_length",
+        "action_chunking",
+        "num_qs",
+        "q_pessimism",
+        "sparse_reward",
+        "action_low",
+        "warmup_steps",
+    )
+    fake(HOPPER, info=dict(config={name: x for name, x in config.items() if name not in later} | dict(seed=0)))
+    assert set(grouping()) == {"iql"}
+
+
 def test_restored_runs_inherit_settings_whatever_their_paths():
     for task in (HOPPER, MAZE, PEN):
         for seed in range(2):

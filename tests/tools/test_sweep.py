@@ -11,7 +11,8 @@ import time
 from pathlib import Path
 
 import pytest
-from sweeping import local
+import writers
+from sweeping import local, planning
 
 import d4rl_gymnasium
 
@@ -262,6 +263,14 @@ def test_task_sets_hold_real_tasks():
     lines = sweep("iql.py", *sets, "--dry-run").splitlines()[:-1]
     tasks = [shlex.split(line)[2].removeprefix("env_name=") for line in lines]
     assert len(tasks) == 33 + 50 + 5 and set(tasks[:33]) <= set(d4rl_gymnasium.TASKS)
+
+
+def test_folders_and_globs_are_known_by_their_contents():
+    log = writers.make_log(cameras=False)
+    folder, arm = Path(writers.folder(log)), Path(writers.lerobot(log))
+    before = [planning.data_hash(path) for path in (folder, folder / "*.npz", arm)]
+    writers.npz(log[:1], "episodes/11.npz")
+    assert before[0] == before[1] != before[2] and planning.data_hash(folder) != before[0]
 
 
 def test_a_real_run_is_recognised_however_it_is_spelled(monkeypatch):

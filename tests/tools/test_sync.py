@@ -25,7 +25,7 @@ def test_an_edit_is_shown_then_copied_and_forks_are_left_alone(checkout):
         file.write("# an edit\n")
     assert "+++ fql.py" in sync.differences(checkout) and "+# an edit" in sync.differences(checkout)
 
-    assert len(sync.copy(checkout / "fql.py", checkout)) == 5
+    assert len(sync.copy(checkout / "fql.py", checkout)) == 6
     assert sync.differences(checkout) == ""
     assert sync.halves(checkout / "sac.py") == (own_half, sync.halves(checkout / "fql.py")[1])
     assert fork.read_bytes() == forked

@@ -16,6 +16,8 @@ from reporting.runs import Run, grouped
 
 INCIDENTAL = REPORTING | {"seed", "n_seeds", "env_name", "dataset"}  # The task already says the last two.
 UNSET = {"restore_path": "null", "online_steps": "0", "actor_hidden_dims": "null", "legacy_simulator": "false"}
+# What release 0.1 did, where that is not "off".
+LACKED = dict(horizon_length="1", action_chunking="true", num_qs="2", actor_type="one_step", num_samples="32")
 
 Values = dict[Run, str]
 
@@ -59,7 +61,7 @@ def name_methods(runs: list[Run], by: Iterable[str] = (), ignore: Iterable[str] 
     def values_of(name: str, family: list[Run]) -> Values:
         """An option that a run's release lacked was off, however a later release spells that."""
         off = next((options[run][name] for run in family if options[run].get(name) in ("false", "0", "[]")), "null")
-        return {run: options[run].get(name, off) for run in family}
+        return {run: options[run].get(name, LACKED.get(name, off)) for run in family}
 
     def names_in(family: list[Run]) -> dict[str, None]:
         return dict.fromkeys(name for run in family for name in options[run])

@@ -13,11 +13,14 @@ from typing import Any
 
 from scripts import absolute, find_script, load
 
+from offline_rl.data.arrays import combined_hash
+from offline_rl.data.folders import Files
+from offline_rl.data.formats.detection import is_one_dataset
 from offline_rl.errors import InputError, did_you_mean, refuse
 from offline_rl.options.housekeeping import REPORTING, Housekeeping
 from offline_rl.options.parsing import parse
 from offline_rl.system import hash_file
-from offline_rl.tasks.minari import is_hosted
+from offline_rl.tasks.minari import data_folder, is_hosted
 from offline_rl.tasks.names import identify
 from offline_rl.tasks.opening import check_name, open_task
 from sweeping.jobs import Job
@@ -72,6 +75,14 @@ def sha256(path: Path) -> str:
     return hash_file(path)
 
 
+def data_hash(path: Path) -> str:
+    """Of a file, the files of a folder or glob, or all that a LeRobot or Minari folder holds."""
+    if path.is_dir() and (is_one_dataset(path) or data_folder(path)):
+        files = [file for file in sorted(path.rglob("*")) if file.is_file()]
+        return combined_hash([sha256(file) for file in files if "/." not in f"/{file.relative_to(path)}"])
+    return combined_hash([sha256(file) for file in Files.at(path).members or [path]])
+
+
 def check_task(config: dict[str, Any], download: bool) -> None:
     """Opens the task as far as a login node can: nothing is rendered, and no dataset is read."""
     options, name = Housekeeping.among(config | {"video_episodes": 0}), config["env_name"] or ""
@@ -99,7 +110,7 @@ def run_name(stem: str, script: Any, given: dict[str, Any]) -> str:
                 del given[name]
     options = {name: resolved[name] for name in sorted(given.keys() - {"env_name", "dataset", "seed", "n_seeds"})}
     data = Path(config.dataset) if config.dataset else None
-    identity = json.dumps([stem, config.env_name, data and sha256(data), options])
+    identity = json.dumps([stem, config.env_name, data and data_hash(data), options])
     words = [stem, config.env_name, data.stem if data else None]
     words += [f"{name}={'x'.join(map(str, x)) if isinstance(x, list) else x}" for name, x in options.items()]
     label = re.sub(r"[^\w.=+-]+", "-", "_".join(filter(None, words)), flags=re.ASCII)[:120]

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from offline_rl.compute.memory import require_memory
 from offline_rl.data.arrays import combined_hash
-from offline_rl.data.files import ArrayFile, unreadable
+from offline_rl.data.files import SAY_WHICH, ArrayFile, unreadable
 from offline_rl.data.formats.tables import as_array
 from offline_rl.data.formats.video import Clip, Pictures, Video
 from offline_rl.data.named import short
@@ -140,16 +140,15 @@ class Recording:
         if "next.truncated" in self.features:
             return done & (self.column("next.truncated").ravel() == 0)
         lengths = np.array([episode["length"] for episode in self.episodes])
-        if not done[lengths.cumsum() - 1].all():
+        longest = lengths == lengths.max()
+        if longest.sum() < 2 or not done[lengths.cumsum()[longest] - 1].all():  # It shows no time limit.
             return done
         if "next.success" in self.features:
-            return done & (self.column("next.success").ravel() != 0)
-        if np.count_nonzero(lengths == lengths.max()) > 1 and "next.reward" in self.features:
-            raise InputError(
-                f"{self.folder} is ambiguous: every episode ends with next.done, and several after {lengths.max()} "
-                "steps, as at a time limit. Say which they are, with dones_are=terminals or dones_are=timeouts."
-            )
-        return done
+            return done & ((self.column("next.success").ravel() != 0) | ~longest.repeat(lengths))
+        raise InputError(
+            f"{self.folder} is ambiguous: the {longest.sum()} longest episodes all end with next.done after "
+            f"{lengths.max()} steps, as they would at a time limit. {SAY_WHICH}"
+        )
 
     def camera(self, key: str) -> Video | Pictures:
         feature = self.features[key]

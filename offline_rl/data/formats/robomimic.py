@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl.data.files import ArrayFile
+from offline_rl.data.files import SAY_WHICH, ArrayFile
 from offline_rl.data.formats import hdf5
 from offline_rl.data.joined import JoinedFile
 from offline_rl.errors import InputError, did_you_mean
@@ -32,18 +32,18 @@ def read(path: Path, file: Any, mask: str | None) -> Demonstrations:
     train = masks.get(f"{prefix}train", set(everything) - set(held_out))
 
     @cache
-    def reward_of_success() -> float | None:
+    def all_rewards() -> np.ndarray | None:
         """None where every 1 in `dones` is a success, which shows in an episode that ends without one."""
         episodes = [demo for demo in file["data"].values() if "dones" in demo and "rewards" in demo]
-        if not all(np.any(demo["dones"][-1:]) for demo in episodes):
-            return None
-        return max((float(np.max(demo["rewards"])) for demo in episodes), default=None)
+        if episodes and all(np.any(demo["dones"][-1:]) for demo in episodes):
+            return np.sort(np.concatenate([np.ravel(demo["rewards"]) for demo in episodes]))
+        return None
 
     def terminals(demo: Any) -> np.ndarray:
-        """The last 1 may only mark the last row. It is a true end if that row, or the one before it, succeeds."""
+        """The last 1 may only mark the last row."""
         dones = np.ravel(demo["dones"]) != 0
-        if "rewards" in demo and (best := reward_of_success()) is not None and len(dones):
-            dones[-1] = (best > 0 and np.ravel(demo["rewards"][-1])[0] >= best) or dones[-2:-1].any()
+        if "rewards" in demo and (rewards := all_rewards()) is not None and not dones[-2:-1].any():
+            dones[-1] = is_success(np.ravel(demo["rewards"][-1])[0], rewards, f"{path}, {demo.name}")
         return dones
 
     def episode(name: str) -> Any:
@@ -64,3 +64,14 @@ def read(path: Path, file: Any, mask: str | None) -> Demonstrations:
     result = joined(train)
     result.validation = joined(held_out) if held_out else None
     return result
+
+
+def is_success(reward: float, ordered: np.ndarray, where: str) -> bool:
+    """Whether a last row's reward, among all the file's, shows a success. Sparse ones are mostly the least."""
+    least, most = ordered[0], ordered[-1]
+    two_values = ordered[np.searchsorted(ordered, most) - 1] == least
+    if least < most and (two_values or ordered[len(ordered) // 2] == least):
+        return bool(reward > least)
+    if reward == 0 or reward == most > max(least, 0):
+        return bool(reward)
+    raise InputError(f"{where} is ambiguous: its last row's done may be a true end or a cut. {SAY_WHICH}")

@@ -17,7 +17,9 @@ from offline_rl.data.files import ArrayFile, unreadable
 from offline_rl.errors import InputError
 
 NUMBERED = re.compile(r"(.*?[^\d\W_])[_./\[(]?(\d+)[\])]?")  # obs_0, obs0, obs[0]
-GROUPED = re.compile(r"((?:next_)?(?:observations?|obs|states?)|actions?)[_./](?:images\.)?(.+)", re.IGNORECASE)
+GROUPED = re.compile(r"((?:next_)?(?:observations?|obs|states?))[_./](?:images\.)?(.+)", re.IGNORECASE)
+NEXT_AFTER = re.compile(r"^(observations?|obs|states?)_next(?![a-z])", re.IGNORECASE)
+ACTION = re.compile(r"actions?(?:[_./\[(]?\d+[\])]?|[_./](.+))?", re.IGNORECASE)
 
 type Column = Callable[[], np.ndarray]
 
@@ -57,7 +59,7 @@ def as_file(path: Path, columns: list[tuple[str, Column]]) -> ArrayFile:
     """obs_0, obs_1 and so on are also the vector obs. obs_x is also the part x of the group obs."""
     entries: dict[str, Any] = {}
     for title, column in columns:
-        name = re.sub(r"[\s-]+", "_", title.strip())
+        name = NEXT_AFTER.sub(r"next_\1", re.sub(r"[\s-]+", "_", title.strip()))
         twin = next((other for other in entries if other.lower() == name.lower()), None)
         entries[twin or name] = unreadable(f"{path} has two columns called {title}.") if twin else cache(column)
     stems, numbered = dict[str, str](), defaultdict[str, dict[int, Column]](dict)
@@ -69,20 +71,27 @@ def as_file(path: Path, columns: list[tuple[str, Column]]) -> ArrayFile:
     whole = vectors | {name: column for name, column in entries.items() if not NUMBERED.fullmatch(name)}
 
     groups: dict[str, dict[str, Column]] = defaultdict(dict)
-    for name in sorted(
-        whole, key=lambda name: next(i for i, x in enumerate(entries) if x.lower().startswith(name.lower()))
-    ):
+    for name in whole:
         if match := GROUPED.fullmatch(name):
             groups[match[1].lower()][match[2]] = whole[name]
-    entries = vectors | entries
+    entries = vectors | entries | named_actions(path, entries)
     for group, parts in groups.items():
         plain = next((name for name in whole if name.lower() == group), None)
-        if plain and group.startswith("action"):  # Beside it, action_repeat and the like are no actions.
-            continue
         if plain:
             parts[group.removeprefix("next_")] = entries.pop(plain)
         entries |= {f"{group}/{part}": column for part, column in parts.items()}
     return ArrayFile(path, entries)
+
+
+def named_actions(path: Path, columns: dict[str, Column]) -> dict[str, Any]:
+    """action_x and action_y are parts of the actions. Beside action_0, action_gripper would be a guess."""
+    matches = [match for name in columns if (match := ACTION.fullmatch(name))]
+    if all(match[1] for match in matches):
+        return {f"action/{match[1]}": columns[match[0]] for match in matches}
+    if any(match[1] for match in matches):
+        listed = ",".join(match[0] for match in matches)
+        return {"actions": unreadable(f"{path} is ambiguous: list the actions' columns, as in action_key={listed}.")}
+    return {}
 
 
 def stacked(path: Path, stem: str, columns: dict[int, Column]) -> np.ndarray:

@@ -120,3 +120,13 @@ def test_a_sharded_run_resumes_exactly_and_notices_a_change_in_any_file():
     save("parts/episode_8.npz", **rollouts("Steering-v0", 3, seed=50))
     with pytest.raises(iql.InputError, match="The dataset has changed"):
         iql.train(iql.Config(**options | dict(max_steps=30, save_dir="cut")))
+
+
+def test_a_damaged_file_and_a_shard_without_a_chunk_are_named_before_training():
+    write_parts(rollouts("Steering-v0", 3), [2, 20])
+    with pytest.raises(iql.InputError, match="episode_8.npz has no episode with the horizon_length=3"):
+        load(dataset="parts", shard_interval=5, horizon_length=3)
+    path = Path(save("parts/episode_10.npz", **rollouts("Steering-v0", 100)))
+    path.write_bytes(path.read_bytes()[:7000] + b"flipped" + path.read_bytes()[7007:])
+    with pytest.raises(iql.InputError, match="episode_10.npz is cut short or damaged"):
+        load(dataset="parts")

@@ -56,6 +56,7 @@ def test_files_and_arrays_in_memory_give_the_same_run_and_the_arrays_are_left_al
     arrays = writers.flat(log)
     nested = {key: x for key, x in arrays.items() if "/" not in key}
     nested["obs"] = {key.partition("/")[2]: x for key, x in arrays.items() if "/" in key}
+    assert bc.Config(image_size=8, p_aug=0.5).encoder is None  # until it meets the arrays
     run = bc.train(bc.Config(**options, save_dir="run"), data=nested)
     assert_same_arrays(arrays, writers.flat(log))
     assert_same_arrays(arrays_of(run), arrays_of(bc.train(bc.Config(**options, dataset=writers.lerobot(log)))))
@@ -108,6 +109,15 @@ def test_success_that_holds_for_many_rows_ends_no_episode():
     for mode in (0, 2):
         table = load(dataset=writers.robomimic(log, mode=mode))[1].train
         assert table.ages.tolist() == [*range(6)] * 2 and np.flatnonzero(~table.masks).tolist() == [3, 4, 5]
+
+
+@pytest.mark.parametrize("change", [lambda r, k: r - 1, lambda r, k: r * (k + 1)])
+def test_a_last_done_counts_with_any_sparse_reward_and_is_not_guessed_with_a_dense_one(change):
+    log = writers.make_log(cameras=False)
+    sparse = [x | {"rewards": change(x["rewards"], k)} for k, x in enumerate(log)]
+    assert load(dataset=writers.robomimic(sparse))[2]["terminals"] == 6
+    with pytest.raises(iql.InputError, match="demo_0 is ambiguous.*dones_are"):
+        load(dataset=writers.robomimic([x | {"rewards": -np.abs(x["actions"][:, 0])} for x in log]))
 
 
 def test_masks_choose_the_training_and_validation_episodes():
@@ -228,12 +238,17 @@ def test_frames_too_large_for_memory_are_refused_with_the_option_that_helps():
         load(dataset="arm")
 
 
-def test_done_at_every_end_of_equal_episodes_must_be_explained():
-    log = writers.make_log((4, 4, 4), cameras=False)
+def test_done_at_what_looks_like_a_time_limit_must_be_explained():
+    log = writers.make_log((9, 9, 4, 3), cameras=False)  # two at the limit, a success, and one interrupted
     log[1]["terminals"][-1] = True
     with pytest.raises(iql.InputError, match="ambiguous.*dones_are"):
         load(dataset=writers.lerobot(log))
-    assert [load(dataset="arm", dones_are=kind)[2]["terminals"] for kind in ("terminals", "timeouts")] == [3, 0]
+    assert [load(dataset="arm", dones_are=kind)[2]["terminals"] for kind in ("terminals", "timeouts", "both")] == [
+        3,
+        0,
+        1,
+    ]
+    assert load(bc, dataset="arm")[2]["transitions"] == 25
 
 
 def test_only_cloning_takes_data_without_rewards():
@@ -285,6 +300,7 @@ def test_a_csv_as_it_is_saved_reads_as_the_clean_one(name):
         ("obs,action,reward,episode\n1,0.5,1,0\n,0.1,1,0\n", "obs is '' in row 1"),
         ("obs,action,reward,episode\n1,0.5,1,0\n2,#N/A,1,0\n", "action is '#N/A' in row 1"),
         ("obs,action,reward,episode\n1,0.5,1,0\n2,0.1,1\n", "more or fewer cells"),
+        ("obs,action_0,action_grip,reward,episode\n1,1,0.5,1,0\n", "action_key=action_0,action_grip"),
         ("obs_0,obs_2,action,reward,episode\n1,1,0.5,1,0\n", "but not number 1"),
         ("obs,action,reward,Reward,episode\n1,0.5,1,2,0\n", "two columns called Reward"),
         ("x,action,reward,episode\n1,0.5,1,0\n", "has no observations.*observation_keys"),
@@ -304,3 +320,10 @@ def test_options_name_a_tables_columns():
     data = load(dataset="log.csv", normalize_state=False, **options)[1]
     assert data.train.observations.tolist() == [[1, 2, 3], [4, 5, 6]] and data.train.rewards.tolist() == [4, 2]
     assert data.scale.low.tolist() == [7, 0.5]
+
+
+def test_named_actions_keep_the_files_order_and_next_states_are_not_observed():
+    names = "state_0,state_1,state_next_0,state_next_1,action_x1,action_y1,action_x2,reward,episode"
+    Path("log.csv").write_text(f"{names}\n1,2,3,4,10,20,30,1,0\n")
+    data = load(dataset="log.csv", normalize_state=False)[1]
+    assert data.scale.low.tolist() == [10, 20, 30] and data.train.observations.tolist() == [[1, 2], [3, 4]]
