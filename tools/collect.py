@@ -6,7 +6,6 @@
 docs/data.md gives the procedure and the layouts.
 """
 
-import json
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
@@ -15,7 +14,7 @@ from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, Field
-from scripts import find_script, load
+from scripts import load_policy
 from tqdm import tqdm
 
 from offline_rl.data.arrays import Arrays
@@ -129,14 +128,7 @@ def record(run: Path, options: Options) -> None:
     path, n = Path(options.out or "recorded.npz").expanduser(), options.episodes or 100
     if path.suffix.lower() != ".npz":
         raise InputError(f"out={path} must end in .npz.")
-    info = (run if run.is_dir() else run.parent.parent) / "run.json"  # a kept checkpoint lies in checkpoints/
-    if not options.script and not info.is_file():
-        raise InputError(f"There is no {info} to name the script. Give script=.")
-    script = load(find_script(options.script or json.loads(info.read_text())["script"]))
-    try:
-        policy = script.load_policy(run, options.policy_seed)
-    except script.InputError as error:  # A fork from release 0.1 has a class of its own.
-        raise InputError(str(error)) from None
+    _, policy = load_policy(run, options.policy_seed, options.script)
     config = Housekeeping.among(dict(policy.config) | dict(eval_episodes=n, video_episodes=0, online_steps=0))
     task = open_task(config, images=policy.config.encoder is not None)
     if task.blueprint is None:

@@ -6,7 +6,6 @@
 docs/reports.md says how runs are grouped and scored.
 """
 
-import hashlib
 import os
 import re
 import sys
@@ -18,13 +17,12 @@ import jinja2
 from pydantic import BaseModel, Field
 from reporting import figures, scores, tables
 from reporting.methods import name_methods
+from reporting.output import is_option, write
 from reporting.runs import read_runs
 
 from offline_rl.errors import InputError, did_you_mean
 from offline_rl.options.cli import run_tool
 from offline_rl.options.parsing import parse_into
-
-MANIFEST = ".report.sha256"
 
 
 class Options(BaseModel, use_attribute_docstrings=True, extra="forbid"):
@@ -46,12 +44,6 @@ def require_known(names: Iterable[str], known: Collection[str], what: str) -> No
     for name in names:
         if name not in known:
             raise InputError(f"There is no {what} {name}.{did_you_mean(name, known)}")
-
-
-def is_option(argument: str) -> bool:
-    """A run's directory may have = in its name too."""
-    name, equals, _ = argument.partition("=")
-    return bool(equals) and (name in Options.model_fields or (name.isidentifier() and not os.path.exists(argument)))
 
 
 def build(paths: list[Path], options: Options) -> tuple[dict[str, bytes], str]:
@@ -101,36 +93,14 @@ def build(paths: list[Path], options: Options) -> tuple[dict[str, bytes], str]:
     return files, overview + (f" Flags: {flagged.caption}" if flags else "")
 
 
-def write(folder: Path, files: dict[str, bytes]) -> None:
-    """Replaces the last report in `folder`. The manifest says which files are still as that report left them."""
-
-    def entry(name: str, content: bytes) -> str:
-        return f"{hashlib.sha256(content).hexdigest()}  {name}"
-
-    manifest, new = folder / MANIFEST, [entry(name, content) for name, content in files.items()]
-    old = manifest.read_text("utf-8", errors="replace").splitlines() if manifest.exists() else []
-    listed = {line.partition("  ")[2] for line in old}
-    own = [x for x in folder.glob("*") if x.name in listed and x.is_file() and entry(x.name, x.read_bytes()) in old]
-    for name in files:
-        if os.path.lexists(folder / name) and folder / name not in own:
-            raise InputError(f"{folder / name} was edited, or is not from a report. Move it, or choose another out=.")
-    folder.mkdir(parents=True, exist_ok=True)
-    manifest.write_text("\n".join(old + new) + "\n", "utf-8")  # first, so that an interrupted report can be replaced
-    for file in own:
-        file.unlink()
-    for name, content in files.items():
-        (folder / name).write_bytes(content)
-    manifest.write_text("\n".join(new) + "\n", "utf-8")
-
-
 def report(arguments: list[str]) -> None:
-    options = parse_into([word for word in arguments if is_option(word)], Options)
-    paths = [Path(os.path.expanduser(word)) for word in arguments if not is_option(word)]
+    options = parse_into([word for word in arguments if is_option(word, Options)], Options)
+    paths = [Path(os.path.expanduser(word)) for word in arguments if not is_option(word, Options)]
     if not paths:
         raise InputError("Give run directories, or folders that hold them. --help lists the options.")
     files, summary = build(paths, options)
     folder = Path(os.path.expanduser(options.out))
-    write(folder, files)
+    write(folder, files, "report")
     print(f"{summary}\nWrote {folder / 'report.html'}, with tables and figures beside it.")
 
 

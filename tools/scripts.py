@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import sys
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -35,3 +36,21 @@ def load(path: Path) -> Any:
         if not hasattr(script, name):
             raise InputError(f"{path} has no {name}. A fork must keep the scripts' shared half.")
     return script
+
+
+def load_policy(checkpoint: Path, seed: int | None, script: str | None) -> tuple[Any, Any]:
+    """The script that wrote a run or kept checkpoint, unless another is named, and its policy."""
+    from offline_rl.runs.checkpoints import Checkpoint
+
+    name = script or Checkpoint.read(checkpoint, arrays=False).header["script"]
+    try:
+        module = loaded_once(find_script(name))
+    except InputError as error:
+        raise InputError(f"{error} Give a fork's path with script=.") from None
+    try:
+        return module, module.load_policy(checkpoint, seed)
+    except module.InputError as error:  # A fork from release 0.1 has a class of its own.
+        raise InputError(str(error)) from None
+
+
+loaded_once = cache(load)

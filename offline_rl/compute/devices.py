@@ -2,6 +2,7 @@
 
 import os
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -16,6 +17,9 @@ CPU_LOOP = {
     "xla_backend_optimization_level": 1,  # as fast as the default, and quicker to compile
 }
 
+PORTABLE = ContextVar("portable", default=False)
+"""Set it to trace for another runtime, without the layers that are tuned for XLA on a CPU."""
+
 
 @jax.tree_util.register_static
 class Static(int):
@@ -24,7 +28,7 @@ class Static(int):
 
 def on_cpu() -> bool:
     """An accelerator waits for the host at a branch, and in a loop whose length is not compiled in. A CPU does not."""
-    return jax.default_backend() == "cpu"
+    return jax.default_backend() == "cpu" and not PORTABLE.get()
 
 
 def true_float32() -> AbstractContextManager:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl.data.named import each
+from offline_rl.data.named import each, leaves
 from offline_rl.errors import DivergedError, InputError
 
 
@@ -24,16 +24,37 @@ class Rollout:
         else:
             self.begun += list(np.flatnonzero(rows) if np.asarray(rows).dtype == bool else rows)
 
+    def pushed(self, frame: Any) -> Any:
+        """The stacks that this frame would make."""
+        if self.frames is None or self.frame_stack == 1:
+            return each(lambda x: x[:, None].repeat(self.frame_stack, axis=1), frame)
+        self.require_rows(len(frame))
+        frames = each(lambda old, new: np.concatenate([old[:, 1:], new[:, None]], axis=1), self.frames, frame)
+        frames[self.begun] = frame[self.begun, None]
+        return frames
+
+    def peek(self, frame: Any) -> Any:
+        """The stacks that end with this frame, whether or not it has been acted on yet. Nothing is remembered."""
+        if (
+            self.frames is not None
+            and not self.begun
+            and all(map(np.array_equal, leaves(self.frames[:, -1]), leaves(frame), strict=True))
+        ):
+            return self.frames
+        return self.pushed(frame)
+
+    def require_rows(self, n: int) -> None:
+        if n != len(self.frames):
+            raise InputError("The batch size has changed in mid-episode. Call policy.reset() first.")
+
     def step(self, frame: Any, plan: Callable[[Any], Any]) -> np.ndarray:
         """Each row's next action. plan(frames) gives (B, chunk_length, ...), only if a row has none left."""
-        if self.frames is None or self.frame_stack == self.chunk_length == 1:
-            self.frames, self.chunks = each(lambda x: x[:, None].repeat(self.frame_stack, axis=1), frame), None
-            self.taken = np.full(len(frame), self.chunk_length)
-        elif len(frame) == len(self.frames):
-            self.frames = each(lambda old, new: np.concatenate([old[:, 1:], new[:, None]], axis=1), self.frames, frame)
-            self.frames[self.begun], self.taken[self.begun] = frame[self.begun, None], self.chunk_length
+        if self.frames is None or self.chunk_length == 1:
+            self.chunks, self.taken = None, np.full(len(frame), self.chunk_length)
         else:
-            raise InputError("The batch size has changed in mid-episode. Call policy.reset() first.")
+            self.require_rows(len(frame))
+            self.taken[self.begun] = self.chunk_length
+        self.frames = self.pushed(frame)
         self.begun, empty = [], self.taken == self.chunk_length
         if empty.any():
             chunks = np.array(plan(self.frames))
