@@ -20,7 +20,7 @@ import matplotlib.style
 import numpy as np
 from matplotlib.figure import Figure
 from pydantic import BaseModel, Field, PositiveInt
-from ranking.candidates import Candidate, find_candidates, require_same_data
+from ranking.candidates import Candidate, data_options, find_candidates, require_same_data
 from ranking.experience import Experience
 from ranking.fitting import RECORDS, Settings, fit, resamples
 from reporting.figures import STYLE, picture
@@ -99,7 +99,7 @@ def group_size(experience: Experience, options: Options, n: int) -> int:
 
 def estimate(candidates: list[Candidate], options: Options) -> tuple[list[Estimate], float, float]:
     """The estimates, best first; the data's own discounted return; and the discount."""
-    sha256, run = require_same_data(candidates), next(x.config for x in candidates if x.header["dataset"])
+    sha256, run = require_same_data(candidates), data_options(next(x for x in candidates if x.header["dataset"]))
     discount = max(x.config["discount"] for x in candidates) if options.discount is None else options.discount
     shared: dict = dict(discount=discount, frame_stack=max(x.config["frame_stack"] for x in candidates))
     shared |= dict(data_size=options.data_size) | (dict(dataset=options.dataset) if options.dataset else {})

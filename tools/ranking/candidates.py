@@ -8,6 +8,8 @@ from scripts import load_policy
 
 from offline_rl.errors import InputError
 from offline_rl.runs.checkpoints import Checkpoint
+from offline_rl.tasks.minari import data_folder
+from offline_rl.tasks.names import identify
 
 # Policies that differ in these see other observations or rewards, and so cannot share one evaluation.
 MUST_AGREE = ("image_size", "reward_key", "dones_are", "robomimic_mask")
@@ -75,6 +77,15 @@ def require_same_data(candidates: list[Candidate]) -> str:
                     f"{first.run} has {name}={ours[name]}, and {other.run} {theirs[name]}. Rank them apart."
                 )
     return first.header["dataset"]["sha256"]
+
+
+def data_options(candidate: Candidate) -> dict[str, Any]:
+    """Its run's options. For own data, the bounds that its simulator gave take that simulator's place."""
+    config = candidate.config
+    if identify(config["env_name"], config["dataset"]).benchmark != "file" or data_folder(config["dataset"]):
+        return config
+    scale = Checkpoint.read(candidate.checkpoint).scale
+    return config | dict(env_name=None, action_low=scale["low"], action_high=scale["high"])
 
 
 def seen_by(candidate: Candidate) -> dict[str, Any]:
