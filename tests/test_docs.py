@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ROOT, read_log, rollouts, save
+from support import ROOT, read_log, rollouts, save, script
 
 import iql
 
@@ -48,3 +48,16 @@ def test_the_td3bc_fork_learns(monkeypatch):
         runpy.run_path("td3bc.py", run_name="__main__")
     assert "bc_loss" not in (row := read_log("run")[-1]) and np.isfinite(row["action_mse"])
     assert read_log("run", "eval")[-1]["return"] > -0.4  # cloning the uniform data would get -1
+
+
+def test_a_folder_of_logs_becomes_a_ranked_and_exported_policy():
+    make, deploy = blocks("deploying.md", "python")
+    exec(make, {})
+    for line in blocks("deploying.md", "sh")[0].splitlines():
+        _, program, *arguments = shlex.split(line)
+        assert script(Path(program).stem).main(arguments) == 0
+    ranked = [line.split(",")[0] for line in Path("ranking/ranking.csv").read_text().splitlines()[1:]]
+    assert ranked == ["runs/iql", "runs/iql", "runs/bc"]
+    exec(deploy, names := {})
+    left, right = names["actions"].ravel()
+    assert 15 < left <= 50 and -50 <= right < -15

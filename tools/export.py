@@ -29,7 +29,7 @@ from offline_rl.runs.checkpoints import Checkpoint
 from offline_rl.system import atomic_write
 
 OPSET, IR_VERSION = 18, 8  # ONNX Runtime 1.14 and later
-CHECKED_ROWS = 16
+CHECKED_ROWS, MOST_TIES = 32, 2
 TOLERANCE = {"float32": 1e-4, "bfloat16": 0.1}  # in units where the action box is ±1. The graph is always float32.
 
 
@@ -87,8 +87,8 @@ def build(function: PureFunction, source: dict[str, Any]) -> Any:
     return model
 
 
-def largest_gap(model: bytes, function: PureFunction) -> float:
-    """From the JAX policy, on random observations that are spread as the data's were."""
+def gaps_of(model: bytes, function: PureFunction) -> np.ndarray:
+    """Each row's from the JAX policy, on random observations that are spread as the data's were."""
     config, scale, rng = function.config, function.scale, np.random.default_rng(0)
     lead = (CHECKED_ROWS, config.frame_stack)
     spread = np.where(np.isfinite(scale.std), scale.std, 0)
@@ -108,9 +108,7 @@ def largest_gap(model: bytes, function: PureFunction) -> float:
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
     (found,) = session.run(None, {x.name: feed[x.name] for x in session.get_inputs()})
     half_range = np.where(scale.high > scale.low, (scale.high - scale.low) / 2, 1)
-    gaps = (np.abs(found - expected) / half_range).reshape(CHECKED_ROWS, -1).max(axis=1)
-    chooses = function.noise_size > expected[0].size  # Rounding may break a near tie between its samples.
-    return float(np.sort(gaps)[-(CHECKED_ROWS // 4 if chooses else 1)]) if np.isfinite(gaps).all() else np.inf
+    return (np.abs(found - expected) / half_range).reshape(CHECKED_ROWS, -1).max(axis=1)
 
 
 def export(arguments: list[str]) -> None:
@@ -125,17 +123,20 @@ def export(arguments: list[str]) -> None:
     source = dict(run=str(run), seed=seed) | {name: saved.header[name] for name in ("id", "script", "step")}
     function = PureFunction(script, policy)
     model = build(function, source).SerializeToString()
-    if (gap := largest_gap(model, function)) > TOLERANCE[policy.config.precision]:
+    gaps = gaps_of(model, function)
+    agree = gaps <= TOLERANCE[policy.config.precision]
+    chooses = function.noise_size > policy.config.chunk_length * policy.scale.low.size  # among several samples
+    if not np.isfinite(gaps).all() or (~agree).sum() > (MOST_TIES if chooses else 0):
         raise DivergedError(
-            f"The graph's actions differ from the policy's by {gap:.2g} of their bounds. It is not written."
+            f"The graph's actions differ from the policy's by {gaps.max():.2g} of their bounds, so it is not written."
         )
     out.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(out) as file:
         file.write(model)
     names = [part.name for part in function.inputs] + ["noise"] * bool(function.noise_size)
-    print(
-        f"Wrote {out}, which takes {', '.join(names)}. It agrees with the policy to {gap:.1g} of the actions' bounds."
-    )
+    print(f"Wrote {out}, which takes {', '.join(names)}.")
+    ties = "" if agree.all() else f" In {(~agree).sum()} more, rounding chose another of its samples."
+    print(f"In {agree.sum()} random rows it agrees with the policy to {gaps[agree].max():.1g} of the bounds.{ties}")
 
 
 def main(arguments: list[str]) -> int:

@@ -6,31 +6,30 @@
 Use it to discard bad policies and make a shortlist. docs/deploying.md says how well it does, and where it fails.
 """
 
-import csv
 import io
+import itertools
 import math
 import os
 import sys
 from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
-import jax
 import matplotlib.style
 import numpy as np
 from matplotlib.figure import Figure
 from pydantic import BaseModel, Field, PositiveInt
-from ranking.candidates import Candidate, data_options, find_candidates, require_same_data
+from ranking.candidates import Candidate, find_candidates, shared_data
 from ranking.experience import Experience
 from ranking.fitting import RECORDS, Settings, fit, resamples
+from reporting import tables
 from reporting.figures import STYLE, picture
 from reporting.output import is_option, replaceable, write
 from reporting.runs import grouped
-from reporting.tables import spreadsheet_text
 from tqdm import tqdm
 
 from offline_rl.compute import devices, memory
-from offline_rl.errors import InputError
+from offline_rl.errors import DivergedError, InputError
 from offline_rl.options.cli import run_tool
 from offline_rl.options.parsing import parse_into
 
@@ -44,9 +43,13 @@ class Options(BaseModel, use_attribute_docstrings=True, extra="forbid", allow_in
     kept: bool = True
     """Also rank the checkpoints that keep_interval kept."""
     script: list[str] = []
-    """The paths of any forks that are not in this folder."""
+    """The paths of any forks that are not in this folder, or of scripts that were edited since."""
     dataset: str | None = None
-    """Where the runs' data is now, if it has moved."""
+    """Where the runs' data is now, if it has moved, or was given as arrays."""
+    reward_key: str | None = None
+    """As in training, where only bc.py has read the data."""
+    dones_are: Literal["terminals", "timeouts", "both"] | None = None
+    """The same."""
     discount: float | None = Field(None, ge=0, lt=1)
     """γ, for every candidate. Unset: the largest that any was trained with."""
     data_size: PositiveInt = 300_000
@@ -99,27 +102,52 @@ def group_size(experience: Experience, options: Options, n: int) -> int:
 
 def estimate(candidates: list[Candidate], options: Options) -> tuple[list[Estimate], float, float]:
     """The estimates, best first; the data's own discounted return; and the discount."""
-    sha256, run = require_same_data(candidates), data_options(next(x for x in candidates if x.header["dataset"]))
+    run, trained_on = shared_data(candidates)
+    for candidate in candidates:
+        candidate.require_script(options.script)
     discount = max(x.config["discount"] for x in candidates) if options.discount is None else options.discount
     shared: dict = dict(discount=discount, frame_stack=max(x.config["frame_stack"] for x in candidates))
-    shared |= dict(data_size=options.data_size) | (dict(dataset=options.dataset) if options.dataset else {})
-    settings, estimates = Settings(*(getattr(options, name) for name in Settings._fields)), list[Estimate]()
+    shared |= options.model_dump(include={"data_size", "dataset", "reward_key", "dones_are"}, exclude_none=True)
+    estimates, baselines = list[Estimate](), list[float]()
     with tqdm(total=len(candidates), unit="policy", delay=2) as bar:
-        for chunk_length, peers in grouped(candidates, lambda x: x.chunk_length).items():
+        for chunk_length, peers in sorted(grouped(candidates, lambda x: x.chunk_length).items()):
             with redirect_stdout(io.StringIO()) if estimates else nullcontext():  # The data is described once.
-                experience = Experience(run, sha256, chunk_length, **shared)
-            problem, rows = jax.device_put((experience.problem, resamples(experience.episodes, options.members)))
+                experience = Experience(run, trained_on, chunk_length, **shared)
             size = group_size(experience, options, len(peers))
-            for start in range(0, len(peers), size):
-                group = peers[start : start + size]
-                after, first, distances = zip(
-                    *(experience.behaviour(x.policy(options.script)) for x in group), strict=True
-                )
-                actions = (np.resize(x, (size, *x[0].shape)) for x in (after, first))  # one shape, so one compilation
-                curves = np.asarray(fit(settings, problem, rows, *actions)) / experience.scale.reward
-                estimates += map(Estimate, group, curves[: len(group)], distances, strict=True)
+            baselines = baselines or [baseline(experience, options, size)]
+            for group in itertools.batched(peers, size, strict=False):
+                behaviours = [behaviour_of(candidate, experience, options) for candidate in group]
+                curves = fitted(experience, options, size, [x[:2] for x in behaviours])
+                estimates += map(Estimate, group, curves, [x[2] for x in behaviours], strict=True)
                 bar.update(len(group))
-    return sorted(estimates, key=lambda x: -x.value), experience.own_return, discount
+    return sorted(estimates, key=lambda x: -x.value), baselines[0], discount
+
+
+def behaviour_of(
+    candidate: Candidate, experience: Experience, options: Options
+) -> tuple[np.ndarray, np.ndarray, float]:
+    try:
+        return experience.behaviour(candidate.policy(options.script))
+    except DivergedError as error:
+        raise DivergedError(f"{error} in {candidate.checkpoint}, seed {candidate.seed}. Leave it out.") from None
+
+
+def fitted(experience: Experience, options: Options, size: int, actions: list[tuple], usable: Any = True) -> np.ndarray:
+    """The curves of up to `size` policies. Fewer are repeated, so that the fit compiles once."""
+    settings = Settings(*(getattr(options, name) for name in Settings._fields))
+    after, first = (np.resize(x, (size, *x[0].shape)) for x in zip(*actions, strict=True))
+    curves = fit(settings, experience.problem, resamples(experience.episodes, options.members, usable), after, first)
+    return np.asarray(curves)[: len(actions)] / experience.scale.reward
+
+
+def baseline(experience: Experience, options: Options, size: int) -> float:
+    """The data's discounted return. A value has no time limit, so with cut episodes it is fitted like the others."""
+    if experience.own_return is not None:
+        return experience.own_return
+    if not experience.goes_on.any():
+        return math.nan
+    curves = fitted(experience, options, size, [experience.own_behaviour()], experience.goes_on)
+    return float(curves[..., -RECORDS // 5 :].mean())
 
 
 def remarks(estimates: list[Estimate]) -> list[list[str]]:
@@ -142,9 +170,7 @@ def as_csv(estimates: list[Estimate]) -> bytes:
     for x, notes in zip(estimates, remarks(estimates), strict=True):
         numbers = (float(f"{number:.6g}") for number in (x.value, x.std, x.action_distance, x.drift))
         rows.append((str(x.candidate.run), x.candidate.step, x.candidate.seed, *numbers, "; ".join(notes)))
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(spreadsheet_text, row) for row in rows)
-    return text.getvalue().encode(errors="replace")
+    return tables.as_csv(rows).encode(errors="replace")
 
 
 def label(x: Estimate) -> str:

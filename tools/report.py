@@ -7,7 +7,6 @@ docs/reports.md says how runs are grouped and scored.
 """
 
 import os
-import re
 import sys
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -15,8 +14,9 @@ from typing import Literal
 
 import jinja2
 from pydantic import BaseModel, Field
-from reporting import figures, scores, tables
+from reporting import figures, finals, formats, published, scores, tables
 from reporting.methods import name_methods
+from reporting.naming import rename
 from reporting.output import is_option, write
 from reporting.runs import read_runs
 
@@ -36,6 +36,12 @@ class Options(BaseModel, use_attribute_docstrings=True, extra="forbid"):
     """Options that always set methods apart, such as run_group. With save_dir, each run is its own."""
     ignore: list[str] = []
     """Options that never do: runs that differ only in these are averaged."""
+    names: str | None = None
+    """A YAML file with a line `name: new name` for methods and tasks, in the order in which they are to stand."""
+    published: list[str] = []
+    """Add their authors' scores as columns: fql, corl, qc or qam, or one method of those, as in qc:QC-FQL."""
+    width: Literal["screen", "column", "page"] = "screen"
+    """Of the figures. column and page are 3.25 and 6.75 inches, for one or both columns of a paper."""
     title: str = "Results"
     """The page's heading."""
 
@@ -56,39 +62,50 @@ def build(paths: list[Path], options: Options) -> tuple[dict[str, bytes], str]:
         require_known(metrics, [*logged, "score"], "logged metric")
 
     name_methods(runs, options.by, options.ignore)
+    order = rename(runs, Path(options.names).expanduser() if options.names else None)
+    look = figures.Look(options.formats, order, figures.WIDTHS.get(options.width))
     trials, repeats = scores.choose_trials(runs)
     flags = sorted([*flags, *repeats, *scores.run_flags(runs)], key=lambda flag: flag.kind)
     results = scores.final_results(trials, flags)
 
     aggregates, methods = [], {run.method for run in runs}
+    palettes = figures.colours(methods, order)
     for i, ranking in enumerate(scores.comparisons(results), 1):
         table = tables.aggregate_table(f"aggregate-{i}", ranking, methods)
-        aggregates.append((table, figures.aggregate_picture(table.name, ranking, options.formats)))
-    curves = {
-        metric: list(figures.curve_pictures(metric, "curve-" + re.sub(r"\W", "-", metric), trials, options.formats))
-        for metric in dict.fromkeys(["score", *metrics])
-    }
-    finals, flagged = tables.score_tables(results, runs), tables.flag_table(flags)
+        parts = [(table, figures.aggregate_picture(table.name, ranking, look))]
+        if len(ranking) > 1:
+            chances = tables.improvement_table(f"improvement-{i}", ranking)
+            parts.append((chances, figures.profile_picture(f"profile-{i}", ranking, palettes, look)))
+        aggregates.append(parts)
+    series = {metric: figures.curves_of(metric, trials) for metric in dict.fromkeys(["score", *metrics])}
+    curves = {metric: list(figures.curve_pictures(metric, found, palettes, look)) for metric, found in series.items()}
+    final, flagged = (
+        finals.score_tables(results, runs, order, published.columns(options.published)),
+        tables.flag_table(flags),
+    )
     settings, listing = tables.settings_table(runs), tables.run_table(runs)
     counts = dict(run=runs, method=methods, task={run.task for run in runs})
     overview = "{} of {} on {}.".format(*(scores.count(len(found), noun) for noun, found in counts.items()))
 
     source = (Path(figures.__file__).parent / "page.html").read_text("utf-8")
     page = jinja2.Template(source, autoescape=True, trim_blocks=True).render(
-        title=options.title, overview=overview, flags=flagged, aggregates=aggregates, scores=finals, curves=curves,
+        title=options.title, overview=overview, flags=flagged, aggregates=aggregates, scores=final, curves=curves,
         undrawn=[name for name in logged if name not in curves], details=[settings, listing],
     )  # fmt: skip
-    exported = [*([flagged] if flags else []), *(table for table, _ in aggregates), *finals, listing]
-    sections = [f"# {tables.markdown_text(options.title)}", overview, *map(tables.markdown, [*exported, settings])]
+    exported = [*([flagged] if flags else []), *(table for parts in aggregates for table, _ in parts), *final, listing]
+    sections = [f"# {formats.markdown_text(options.title)}", overview, *map(formats.markdown, [*exported, settings])]
     texts = {
         "report.html": page,
         "report.md": "\n\n".join(sections) + "\n",
         "scores.csv": tables.scores_csv(results, trials),
+        "curves.csv": tables.curves_csv(series),
     }
-    texts |= {f"{table.name}.tex": tables.latex(table) for table in exported}
+    texts |= {f"{table.name}.tex": formats.latex(table) for table in exported}
 
     files = {name: text.encode(errors="replace") for name, text in texts.items()}
-    for picture in [picture for _, picture in aggregates] + [x for pictures in curves.values() for x in pictures]:
+    for picture in [x for parts in aggregates for _, x in parts] + [
+        x for pictures in curves.values() for x in pictures
+    ]:
         files |= {f"{picture.name}.{kind}": picture.files[kind] for kind in options.formats}
     return files, overview + (f" Flags: {flagged.caption}" if flags else "")
 

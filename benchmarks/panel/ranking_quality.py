@@ -33,13 +33,14 @@ from ranking.candidates import Candidate, find_candidates
 from scripts import load_policy, loaded_once
 
 SCRIPTS, KEPT = ("iql", "rebrac", "fql", "ifql", "cql"), (100, 300, 1000, 3000)
+FILES = [str(HERE.parents[1] / f"{stem}.py") for stem in (*SCRIPTS, "sac", "bc")]
 
 
 class Options(BaseModel, extra="forbid", use_attribute_docstrings=True):
     problems: list[str] = []
     """Of the panel."""
     runs: DirectoryPath | None = None
-    """A folder of runs on one task, without chunks or frame stacks."""
+    """A folder of our scripts' runs on one task, with critics, and without chunks or frame stacks."""
     data: DirectoryPath | None = None
     """The panel's folder of real data."""
     episodes: int = 20
@@ -70,7 +71,7 @@ def train(name: str, options: Options, folder: Path) -> Path:
 
 def simulated(candidates: list[Candidate], episodes: int, folder: Path) -> dict[str, list[float]]:
     """Each policy's mean return, and its own critics' value at the data's first states."""
-    config = candidates[0].policy([]).config.model_copy(update=dict(eval_episodes=episodes))
+    config = candidates[0].policy(FILES).config.model_copy(update=dict(eval_episodes=episodes))
     task = open_task(config, images=False)
     steps = task.read(0.0).steps
     columns = dict(
@@ -80,7 +81,7 @@ def simulated(candidates: list[Candidate], episodes: int, folder: Path) -> dict[
     results: dict[str, list[float]] = {"return": [], "own Q": []}
     with Evaluator(config, task) as evaluator:
         for candidate in candidates:
-            script, policy = load_policy(candidate.checkpoint, candidate.seed, None)
+            script, policy = load_policy(candidate.checkpoint, candidate.seed, candidate.fork(FILES))
             with evaluator.playing(0, 0) as playing:
                 results["return"].append(np.mean([episode["return"] for episode in script.play(policy, playing)]))
             starts = steps.observations[steps.starts]
@@ -90,7 +91,9 @@ def simulated(candidates: list[Candidate], episodes: int, folder: Path) -> dict[
 
 def ours(candidates: list[Candidate], runs: Path, options: Options, folder: Path) -> dict[str, Any]:
     began = time.perf_counter()
-    subprocess.run([sys.executable, rank.__file__, runs, f"out={folder}", *options.rank], check=True)
+    subprocess.run(
+        [sys.executable, rank.__file__, runs, f"out={folder}", f"script={','.join(FILES)}", *options.rank], check=True
+    )
     seconds = time.perf_counter() - began
     with (folder / "ranking.csv").open() as file:
         values = {(row["run"], int(row["step"]), int(row["seed"])): float(row["value"]) for row in csv.DictReader(file)}
@@ -101,7 +104,9 @@ def theirs(candidates: list[Candidate], options: Options, folder: Path) -> dict[
     files = [folder / f"policy_{i}.onnx" for i in range(len(candidates))]
     for candidate, file in zip(candidates, files, strict=True):
         if not file.exists():
-            export.export([str(candidate.checkpoint), f"seed={candidate.seed}", f"out={file}"])
+            export.export(
+                [str(candidate.checkpoint), f"seed={candidate.seed}", f"out={file}", f"script={candidate.fork(FILES)}"]
+            )
     command = [options.d3rlpy, HERE / "d3rlpy_fqe.py", folder / "flat.npz", options.d3rlpy_steps, *files]
     began = time.perf_counter()
     output = subprocess.check_output([*map(str, command)], stderr=subprocess.DEVNULL)

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import rank
+from ranking import candidates
 from scripts import load
 from support import ROOT, TINY, rollouts, save
 
@@ -92,14 +93,32 @@ def test_runs_on_other_data_or_without_rewards_are_refused(capsys):
     assert not Path("ranking").exists()
 
 
-def test_the_baseline_of_cut_episodes_is_comparable_with_a_value(capsys):
-    save(
-        "chain.npz",
-        observations=np.zeros(40),
-        actions=np.ones(40),
-        rewards=np.full(40, 3),
-        timeouts=np.arange(40) % 4 == 3,
-    )
+def test_the_baseline_of_cut_episodes_is_a_value_with_no_time_limit(capsys):
+    age = np.arange(400) % 4  # The first step costs 8, and each later one pays 3.
+    arrays = dict(observations=age > 0, actions=np.ones(400), rewards=np.where(age, 3.0, -8.0), dones=age == 3)
+    run = bc.train(bc.Config(max_steps=1, save_dir="run", **TINY), arrays)
+    assert rank.main(["run"]) == 2 and "give that file as dataset=" in capsys.readouterr().err
+    (row,) = ranking(f"../{Path.cwd().name}/{run}", *QUICK, f"dataset={save(**arrays)}", "dones_are=timeouts")
+    baseline = next(line for line in capsys.readouterr().out.splitlines() if "own return" in line).split()[0]
+    assert [float(row["value"]), float(baseline)] == pytest.approx([-5, -5], rel=0.03)
+
+
+def test_runs_that_read_one_file_differently_or_whose_script_changed_are_refused(capsys):
+    chain()
     constant("a", 1)
-    assert float(ranking("runs", *QUICK, "discount=0.5")[0]["value"]) == pytest.approx(6, rel=0.02)
-    assert next(line for line in capsys.readouterr().out.splitlines() if "own return" in line).split()[0] == "6"
+    (first,) = candidates.find_candidates([Path("runs")], kept=True)
+
+    def changed(**options):
+        return first._replace(header=first.header | dict(config=first.config | options))
+
+    tasks = [changed(env_name=f"cube-single-play-singletask-task{k}-v0") for k in (1, 2)]
+    for pair, name in (tasks, "env_name"), ([first, changed(action_key="other")], "action_key"):
+        with pytest.raises(bc.InputError, match=f"has {name}="):
+            candidates.shared_data(pair)
+    assert candidates.shared_data([first, changed(dones_are="both")])[0]["dones_are"] == "both"
+
+    for name in ("best/1.msgpack", "best/2.msgpack", "bc.py"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_bytes(Path("runs/a/checkpoint.msgpack").read_bytes())
+    assert len(candidates.find_candidates(list(Path("best").iterdir()), kept=True)) == 2
+    assert rank.main(["runs"]) == 2 and "trained with other code" in capsys.readouterr().err

@@ -11,7 +11,7 @@ import pytest
 import report
 from markdown_it import MarkdownIt
 from matplotlib.figure import Figure
-from reporting import figures, methods, runs, scores
+from reporting import figures, methods, published, runs, scores
 from support import ROOT, TINY, launch, read_log, script, snapshot
 
 import iql
@@ -432,3 +432,56 @@ def test_help_and_the_manual_name_every_option(capsys):
     assert report.main(["--help"]) == 0
     text, manual = capsys.readouterr().out, (ROOT / "docs/reports.md").read_text()
     assert all(f"  {name}=" in text and f"`{name}`" in manual for name in report.Options.model_fields)
+
+
+# ---- For a paper -----------------------------------------------------------------------------------------------------
+
+
+def test_a_papers_table_has_names_order_domain_means_bold_phases_and_quoted_scores(drawn):
+    for task, level in (HOPPER, 40), (WALKER, 60), (MAZE, 10):
+        fake(task, n_seeds=2, value=lambda step, seed, level=level: level + 2 * seed)
+        fake(task, algorithm="fql", online_steps=10**6, n_seeds=2, value=lambda step, _: 20 if step <= 10**6 else 42)
+    Path("names.yaml").write_text(f"iql: IQL & co\nfql:\n{WALKER}: Walker\n")
+    text, _ = run_report("metrics=", "names=names.yaml", "published=corl:IQL,qam")
+    lines = [line for line in text.partition("## D4RL")[2].splitlines() if line.startswith("|")]
+    assert [re.sub(r" \\\[.*?\]", "", line) for line in (lines[0], *lines[2:7])] == [
+        r"| Task | IQL \& co | fql | IQL (CORL) |",
+        "| Walker | 61.0 ± 1.4 (2) | 20.0 ± 0.0 → 42.0 ± 0.0 (2) | 80.9 ± 3.2 |",
+        f"| {HOPPER} | 41.0 ± 1.4 (2) | 20.0 ± 0.0 → 42.0 ± 0.0 (2) | 67.5 ± 3.8 |",
+        "| locomotion mean | 51.0 ± 1.4 | 20.0 ± 0.0 → 42.0 ± 0.0 | 74.2 |",
+        f"| {MAZE} | 11.0 ± 1.4 (2) | 20.0 ± 0.0 → 42.0 ± 0.0 (2) | 42.0 ± 4.5 |",
+        "| mean of 3 tasks | 37.7 ± 1.4 | 20.0 ± 0.0 → 42.0 ± 0.0 | 63.5 |",
+    ]
+    assert "(CORL) are their authors' results" in text and "QAM" not in text
+    latex = Path("report/scores-d4rl.tex").read_text()
+    assert [line.count("textbf") for line in latex.splitlines() if "pm$" in line and "&" in line] == [1, 2, 1, 1, 1]
+    assert r"\label{tab:scores-d4rl}" in latex and r"within 5\% of the best" in latex and latex.count("midrule") == 3
+
+    for content in ("iqll: IQL", "iql: fql"):
+        Path("names.yaml").write_text(content)
+        assert report.main(["runs", "names=names.yaml"]) == 2
+
+
+def test_a_quoted_mean_stands_only_beside_the_same_tasks():
+    (fql,), (qam,) = published.columns(["fql:FQL"]), published.columns(["qam:FQL"])
+    five = [f"cube-double-play-singletask-task{k}-v0" for k in range(1, 6)]
+    assert (fql.of_mean([CUBE]), fql.of_mean(five), fql.of_mean(five[:2])) == ("97 ± 2", "29 ± 2", "48.5")
+    assert (qam.of_mean(five), qam.of_mean(five[:4])) == ("46 → 100", "")
+
+
+def test_improvement_profiles_curves_and_the_datas_line(drawn):
+    values = {HOPPER: ([1, 5, 9], [5, 6, 0]), WALKER: ([50, 60, 70], [10, 20, 30])}
+    for task, pair in values.items():
+        for name, seeds in zip(("iql", "cql"), pair, strict=True):
+            info = dict(dataset=dict(sha256="a", mean_return=330))
+            fake(task, algorithm=name, n_seeds=3, value=lambda step, seed, x=seeds: x[seed] * step / 10**6, info=info)
+    text, _ = run_report("metrics=", "width=column")
+    assert f"| iql over cql | {(5.5 / 9 + 1) / 2:.2f} |" in text
+    assert {figure.get_figwidth() for figure in drawn} == {3.25}
+    _, profile, curves = drawn
+    x, y = profile.axes[0].lines[0].get_data()
+    assert dict(zip(x, y, strict=True))[9] == 0.5 and (y[0], y[-1]) == (1, 0)
+    assert curves.axes[0].lines[-1].get_ydata() == pytest.approx(
+        [33, 33]
+    )  # The fake scores are a tenth of the returns.
+    assert f"iql,{WALKER},score,500000,30.0,5.0,3" in Path("report/curves.csv").read_text().splitlines()

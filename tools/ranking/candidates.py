@@ -1,18 +1,20 @@
 """The policies to rank: each seed of each run, at its last step and at every kept one."""
 
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from reporting.runs import natural, run_folders
-from scripts import load_policy
+from scripts import load_policy, script_of
 
 from offline_rl.errors import InputError
 from offline_rl.runs.checkpoints import Checkpoint
 from offline_rl.tasks.minari import data_folder
 from offline_rl.tasks.names import identify
 
-# Policies that differ in these see other observations or rewards, and so cannot share one evaluation.
-MUST_AGREE = ("image_size", "reward_key", "dones_are", "robomimic_mask")
+# Runs that differ in these read other data from one file. Cloning may leave the last two unset.
+MUST_AGREE, OF_REWARDS = ("image_size", "action_key", "robomimic_mask"), ("reward_key", "dones_are")
 
 
 class Candidate(NamedTuple):
@@ -30,10 +32,15 @@ class Candidate(NamedTuple):
     def chunk_length(self) -> int:
         return self.config.get("horizon_length", 1) if self.config.get("action_chunking") else 1
 
-    def policy(self, forks: list[str]) -> Any:
+    def fork(self, forks: list[str]) -> str | None:
         """`forks` are paths of scripts, of which the run may name one."""
-        fork = next((path for path in forks if Path(path).stem == self.header["script"]), None)
-        return load_policy(self.checkpoint, self.seed, fork)[1]
+        return next((path for path in forks if Path(path).stem == self.header["script"]), None)
+
+    def require_script(self, forks: list[str]) -> None:
+        script_of(self.checkpoint, self.header, self.fork(forks))
+
+    def policy(self, forks: list[str]) -> Any:
+        return load_policy(self.checkpoint, self.seed, self.fork(forks))[1]
 
 
 def find_candidates(paths: list[Path], kept: bool) -> list[Candidate]:
@@ -41,12 +48,12 @@ def find_candidates(paths: list[Path], kept: bool) -> list[Candidate]:
     files: dict[Path, Path] = {}
     for path in paths:
         if path.is_file():
-            files[path] = path.parent.parent if path.parent.name == "checkpoints" else path.parent
+            files[path] = path.parent.parent if path.parent.name == "checkpoints" else path
         elif not (folders := run_folders(path).values()):
             raise InputError(f"There is no run in or under {path}.")
         else:
             for folder in sorted(folders, key=lambda folder: natural(str(folder))):
-                run = path / folder.relative_to(path.absolute(), walk_up=True)
+                run = path / folder.relative_to(os.path.abspath(path))
                 files |= dict.fromkeys([run, *(run.glob("checkpoints/step_*.msgpack") if kept else [])], run)
     found = {}
     for file, run in files.items():
@@ -58,35 +65,41 @@ def find_candidates(paths: list[Path], kept: bool) -> list[Candidate]:
     return [found[key] for key in sorted(found)]
 
 
-def require_same_data(candidates: list[Candidate]) -> str:
-    """Returns its hash. A run that used no data, such as plain SAC, can be ranked on the others'."""
+def shared_data(candidates: list[Candidate]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The options that read their data, and what run.json says of it. A run that used none is ranked on the others'."""
     trained = [x for x in candidates if x.header["dataset"]]
     if not trained:
         raise InputError("None of these runs has a dataset, on which its policy could be evaluated.")
-    first = trained[0]
+    first = max(trained, key=lambda x: sum(x.config.get(name) is not None for name in OF_REWARDS))
     for other in trained:
         if other.header["dataset"]["sha256"] != first.header["dataset"]["sha256"]:
             raise InputError(
                 f"{first.run} and {other.run} were trained on different data. Rank each data's runs apart."
             )
+    ours = reading_of(first)
     for other in candidates:
-        ours, theirs = ({name: x.config.get(name) for name in MUST_AGREE} | seen_by(x) for x in (first, other))
-        for name in ours:
-            if ours[name] != theirs[name]:
-                raise InputError(
-                    f"{first.run} has {name}={ours[name]}, and {other.run} {theirs[name]}. Rank them apart."
-                )
-    return first.header["dataset"]["sha256"]
+        for name, value in reading_of(other).items():
+            if value != ours[name] and not (value is None and name in OF_REWARDS):
+                raise InputError(f"{first.run} has {name}={ours[name]}, and {other.run} {value}. Rank them apart.")
+
+    config = first.config
+    if identify(config["env_name"], config["dataset"]).benchmark == "file" and not data_folder(config["dataset"]):
+        # No simulator is needed: all that it gave was the bounds, and these must clip no candidate's actions.
+        scales = [Checkpoint.read(file).scale for file in {x.run: x.checkpoint for x in candidates}.values()]
+        low, high = ([np.ravel(scale[name]) for scale in scales] for name in ("low", "high"))
+        if len(set(map(len, low))) > 1:
+            raise InputError("These runs' actions differ in size. Rank them apart.")
+        config = config | dict(env_name=None, action_low=np.min(low, axis=0), action_high=np.max(high, axis=0))
+    return config, first.header["dataset"]
 
 
-def data_options(candidate: Candidate) -> dict[str, Any]:
-    """Its run's options. For own data, the bounds that its simulator gave take that simulator's place."""
+def reading_of(candidate: Candidate) -> dict[str, Any]:
+    """OGBench's tasks share their files, and differ in their rewards."""
     config = candidate.config
-    if identify(config["env_name"], config["dataset"]).benchmark != "file" or data_folder(config["dataset"]):
-        return config
-    scale = Checkpoint.read(candidate.checkpoint).scale
-    return config | dict(env_name=None, action_low=scale["low"], action_high=scale["high"])
-
-
-def seen_by(candidate: Candidate) -> dict[str, Any]:
-    return dict(observation_keys=candidate.header["observation_keys"], images=bool(candidate.config.get("encoder")))
+    relabelled = identify(config["env_name"], config["dataset"]).benchmark == "ogbench"
+    seen = dict(observation_keys=candidate.header["observation_keys"], images=bool(config.get("encoder")))
+    return (
+        {name: config.get(name) for name in MUST_AGREE + OF_REWARDS}
+        | seen
+        | dict(env_name=relabelled and config["env_name"])
+    )

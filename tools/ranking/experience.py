@@ -8,6 +8,7 @@ import numpy as np
 from scripts import loaded_once
 
 from offline_rl.data.arrays import slices
+from offline_rl.data.formats import memory
 from offline_rl.data.frames import resized
 from offline_rl.data.named import each, leaves
 from offline_rl.errors import DivergedError, InputError
@@ -26,13 +27,16 @@ MOST_ACTIONS = 200_000  # for each candidate. With fewer transitions, one that s
 class Experience:
     """Windows of `chunk_length` steps, cut by the scripts' own loader, with raw rewards divided by one factor."""
 
-    def __init__(self, run: dict[str, Any], sha256: str, chunk_length: int, **options: Any) -> None:
+    def __init__(self, run: dict[str, Any], trained_on: dict[str, Any], chunk_length: int, **options: Any) -> None:
         script = loaded_once(Path(__file__).resolve().parents[2] / "iql.py")
         options |= {name: run[name] for name in DATA_OPTIONS if name in run and name not in options}
         options |= dict(horizon_length=chunk_length, normalize_state=True, standardize_reward=True, eval_episodes=0)
-        config = script.Config.exactly(**options)
+        config, from_memory = script.Config.exactly(**options), run["dataset"] == memory.NAME
+        if config.dataset == memory.NAME:
+            raise InputError("These runs were trained on arrays in memory. Save them, and give that file as dataset=.")
         data, facts = script.load_data(config, open_task(config, config.encoder is not None), None)
-        if facts["sha256"] != sha256:
+        same_return = np.isclose(facts["mean_return"], trained_on["mean_return"], 1e-6, 0)
+        if not (same_return if from_memory else facts["sha256"] == trained_on["sha256"]):  # Arrays hash unlike a file.
             raise InputError(f"{config.dataset or config.env_name} is not the data that the runs were trained on.")
         self.scale, self.table, table = data.scale, data.train, data.train
         if len(table.observations) > 2**24:
@@ -48,7 +52,10 @@ class Experience:
         self.starts = rng.permutation(np.flatnonzero(first))[:MOST_STARTS]
         self.compared = rng.integers(len(now), size=COMPARED_ROWS)
         self.real = np.asarray(batch.real)[self.compared]
-        self.own_return = own_return(table, config.discount) / float(self.scale.reward)
+        self.next_actions = np.asarray(batch.next_actions)
+        self.goes_on = np.asarray((batch.has_next_action == 1) | (batch.masks == 0))  # or needs no next action
+        cut = np.logical_and.reduceat(table.masks, np.flatnonzero(table.ages == 0))
+        self.own_return = None if cut.any() else float(table.returns[table.rows[first]].mean() / self.scale.reward)
         self.draws = int(np.clip(MOST_ACTIONS // len(now), 1, 4))
         one_step = table.rewards[table.rows]
         self.problem = Problem(
@@ -77,9 +84,11 @@ class Experience:
             numbers = np.resize(stacks[start : start + size], (size, stacks.shape[1]))  # one shape, so one compilation
             frames = self.table.observations[numbers[:, -policy.config.frame_stack :]]
             raw = each(lambda x: x if x.dtype == np.uint8 else x + self.scale.origin.astype(np.float64), frames)
+            if isinstance(raw, np.ndarray):  # A simulator may have given a flat file's observations another shape.
+                raw = raw.reshape(*raw.shape[:2], *policy.scale.mean.shape)
             results.append(np.array(planned(policy, raw), np.float32).reshape(-1, self.scale.low.size))
         if not np.isfinite(actions := np.concatenate(results)).all():
-            raise DivergedError("A policy's actions are not finite.")
+            raise DivergedError("The policy's actions are not finite")
         return self.scale.to_unit(actions).reshape(-1, self.problem.actions.shape[1])[: len(stacks)]
 
     def behaviour(self, policy: Any) -> tuple[np.ndarray, np.ndarray, float]:
@@ -92,15 +101,10 @@ class Experience:
         repeats = self.draws // draws
         return np.stack(after * repeats), np.stack(first * repeats), float(np.sqrt(squares.sum() / self.real.sum()))
 
-
-def own_return(table: Any, discount: float) -> float:
-    """The data's mean discounted return. A policy's value has no time limit, so a cut episode goes on at its mean."""
-    starts = np.flatnonzero(table.ages == 0)
-    lengths = np.diff(starts, append=len(table.ages))
-    lengths -= table.successors[starts + lengths - 1] == starts + lengths - 1  # A row with no successor is not summed.
-    cut = np.logical_and.reduceat(table.masks, starts)
-    returns = table.returns[starts] / np.where(cut, 1 - discount ** np.maximum(lengths, 1), 1)
-    return float(returns[np.isin(starts, table.rows)].mean())
+    def own_behaviour(self) -> tuple[np.ndarray, np.ndarray]:
+        """The same two for whatever recorded the data."""
+        first = np.asarray(self.problem.actions)[self.starts]
+        return np.stack([self.next_actions] * self.draws), np.stack([first] * self.draws)
 
 
 def planned(policy: Any, frames: Any) -> Any:

@@ -54,10 +54,10 @@ class Critic(nn.Module):
         return layers.dense(x, 1, zeros, zeros)[:, 0]
 
 
-def resamples(episodes: np.ndarray, members: int) -> np.ndarray:
+def resamples(episodes: np.ndarray, members: int, usable: np.ndarray | bool = True) -> np.ndarray:
     """For each member, the rows of a bootstrap of whole episodes, brought to the data's own length."""
     rng, n = np.random.default_rng(0), episodes[-1] + 1
-    counts = [np.bincount(rng.integers(n, size=n), minlength=n)[episodes] for _ in range(members)]
+    counts = [np.bincount(rng.integers(n, size=n), minlength=n)[episodes] * usable for _ in range(members)]
     rows = [rng.permutation(np.repeat(np.arange(len(episodes), dtype=np.int32), count)) for count in counts]
     return np.stack([np.resize(x, len(episodes)) for x in rows])
 

@@ -12,7 +12,7 @@ from offline_rl.errors import InputError
 
 def is_option(argument: str, options: type[BaseModel]) -> bool:
     """A run's directory may have = in its name too."""
-    name, equals, _ = argument.partition("=")
+    name, equals, _ = argument.removeprefix("--").partition("=")
     return bool(equals) and (name in options.model_fields or (name.isidentifier() and not os.path.exists(argument)))
 
 

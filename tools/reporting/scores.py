@@ -1,12 +1,12 @@
 """Final scores by each benchmark's protocol, their aggregate across tasks, and reasons to doubt them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from offline_rl.tasks.protocols import ONLINE_STEPS
-from reporting.runs import Flag, Run, grouped, natural
+from reporting.runs import Flag, Run, grouped
 
 RESAMPLES = 5000
 OFFLINE_PHASE = " (before fine-tuning)"
@@ -169,10 +169,6 @@ def final_results(trials: list[Trial], flags: list[Flag]) -> list[Result]:
     return results
 
 
-def method_order(method: str) -> tuple[list, bool]:
-    return natural(method.removesuffix(OFFLINE_PHASE)), not method.endswith(OFFLINE_PHASE)
-
-
 def iqm(*tasks: np.ndarray, axis: int = -1) -> np.ndarray:
     """The mean of the middle half of all scores, each task weighing the same however many seeds it has.
 
@@ -185,16 +181,42 @@ def iqm(*tasks: np.ndarray, axis: int = -1) -> np.ndarray:
     return np.average(np.take_along_axis(scores, order, axis=-1), axis=-1, weights=kept)
 
 
-def aggregate(method: str, results: list[Result]) -> Aggregate:
+def interval_of(statistic: Callable, samples: list[np.ndarray]) -> tuple[float, float] | None:
+    """Each sample is resampled apart from the others, which is the stratified bootstrap."""
     from scipy import stats  # slow to import, and of no use with one task
 
+    if min(map(len, samples)) < 2:
+        return None
+    bounds = stats.bootstrap(samples, statistic, n_resamples=RESAMPLES, method="percentile", rng=0).confidence_interval
+    return float(bounds.low), float(bounds.high)
+
+
+def aggregate(method: str, results: list[Result]) -> Aggregate:
+    results, tasks = sorted(results, key=lambda result: (result.run.task, result.seed)), by_task(results)
+    return Aggregate(method, float(iqm(*tasks)), interval_of(iqm, tasks), results)
+
+
+def by_task(results: list[Result]) -> list[np.ndarray]:
     results = sorted(results, key=lambda result: (result.run.task, result.seed))  # so that paths cannot move the draws
-    tasks = [np.array([x.value for x in found]) for found in grouped(results, lambda x: x.run.task).values()]
-    interval = None
-    if min(map(len, tasks)) > 1:  # Each sample is resampled apart from the others, which is the stratified bootstrap.
-        bounds = stats.bootstrap(tasks, iqm, n_resamples=RESAMPLES, method="percentile", rng=0).confidence_interval
-        interval = float(bounds.low), float(bounds.high)
-    return Aggregate(method, float(iqm(*tasks)), interval, results)
+    return [np.array([x.value for x in found]) for found in grouped(results, lambda x: x.run.task).values()]
+
+
+def improvement(ours: list[Result], theirs: list[Result]) -> tuple[float, tuple[float, float] | None]:
+    """Agarwal et al.'s probability of improvement, between two methods' results on the same tasks."""
+
+    def chance(*tasks: np.ndarray, axis: int = -1) -> np.ndarray:
+        pairs = zip(tasks[: len(tasks) // 2], tasks[len(tasks) // 2 :], strict=True)
+        return np.mean(
+            [(np.sign(x[..., None] - y[..., None, :]).mean(axis=(-2, -1)) + 1) / 2 for x, y in pairs], axis=0
+        )
+
+    samples = by_task(ours) + by_task(theirs)
+    return float(chance(*samples)), interval_of(chance, samples)
+
+
+def profile(results: list[Result], thresholds: np.ndarray) -> np.ndarray:
+    """The share of scores above each threshold, with every task weighing the same."""
+    return np.mean([(scores[:, None] > thresholds).mean(axis=0) for scores in by_task(results)], axis=0)
 
 
 def task_sets(results: list[Result]) -> dict[frozenset[str], list[str]]:
