@@ -3,7 +3,7 @@
 import glob
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -54,13 +54,17 @@ class Files(NamedTuple):
                     held_out += file.validation.parts if isinstance(file.validation, JoinedFile) else []
                     stack.push(own.pop_all())
                 elif path.suffix.lower() in TABLES:  # which are parsed only once
-                    parts.append(partial(nullcontext[ArrayFile], file))
+                    parts.append(partial(still_open, file))
                 else:
                     parts.append(partial(open_file, path))
         whole = JoinedFile(self.path, parts, lambda: combined_hash([hash_file(path) for path in self.members]))
         whole.marks_all_ends = file.marks_all_ends
         whole.validation = JoinedFile(self.path, held_out) if held_out else None
         return whole
+
+
+def still_open(file: ArrayFile) -> AbstractContextManager[ArrayFile]:
+    return nullcontext(file)
 
 
 def natural_order(path: Path | str) -> tuple[list[Any], str]:

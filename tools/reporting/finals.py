@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from offline_rl.tasks.names import identify
+from offline_rl.tasks.protocols import ONLINE_STEPS
 from reporting.naming import Order
 from reporting.published import Column
 from reporting.runs import Run, grouped
@@ -91,7 +92,9 @@ def score_table(title: str, results: list[Result], runs: list[Run], order: Order
     if len(shown) - 1 > max(len(rows), 6):  # A long table reads better than a wide one.
         grid, rules = [list(column) for column in zip(*grid, strict=True)], []
         grid[0][0] = Cell("Method")
-    caption = f"{PROTOCOLS[title]} Mean ± standard deviation over seeds (number of seeds)."
+    at_the_end = all(x.run.config.online_steps or x.run.config.recipe in ONLINE_STEPS for x in results)
+    protocol = "Success in %, at the last evaluation." if title == "OGBench" and at_the_end else PROTOCOLS[title]
+    caption = f"{protocol} Mean ± standard deviation over seeds (number of seeds)."
     caption += " Before and after fine-tuning: offline → online." * any(x.method != x.run.method for x in results)
     caption += f" Bold: within {NEAR_BEST:.0%} of the best mean that was run here." * any(
         x.bold for row in rows for x in row

@@ -50,16 +50,18 @@ def latex(table: Table) -> str:
         body = [
             r"\midrule " * (i in table.rules and i != places[0]) + text for i, text in zip(places, body, strict=True)
         ]
+        letters = sum(max(len(table.header[i]), *(len(row[i].text) for row in rows)) + 2 for i in (0, *columns))
+        kind = "table*" if letters > 60 else "table"  # which spans both columns of a paper that has two
         prose = max(len(row[-1].text) for row in rows) > 60
         layout = "l" + "r" * len(columns) if table.numeric else "l" * len(columns) + ("p{9cm}" if prose else "l")
         lines += [
-            r"\begin{table}[htbp]\centering",
+            rf"\begin{{{kind}}}[htbp]\centering",
             rf"\caption{{{latex_text(f'{table.title}. {table.caption}')}}}\label{{tab:{label}}}\smallskip",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{{layout}}}",
             *(r"\toprule", header, r"\midrule", *body, r"\bottomrule"),
             r"\end{tabular}}\par\smallskip\raggedright\footnotesize",
             *(latex_text(note) + r"\par" for note in table.notes),
-            r"\end{table}",
+            rf"\end{{{kind}}}",
         ]
     return "\n".join(lines) + "\n"
