@@ -172,7 +172,7 @@ class ArrayFile:
         if hasattr(column, "decode_into"):
             column.decode_into(target, view or PLAIN)
             return
-        origins = np.broadcast_to(np.reshape(origin, column.shape[1:]) if shifted else 0.0, column.shape)
+        origins = np.broadcast_to(np.resize(origin, column.shape[1:]) if shifted else 0.0, column.shape)
         if getattr(column, "fortran_order", False) and view:
             column = self.whole(name)
         elif getattr(column, "fortran_order", False):

@@ -63,7 +63,7 @@ def test_a_recording_holds_the_policys_actions_and_trains(capsys):
         (["cube-single-play-v0", "episode=3"], "Did you mean episodes?"),
         (["cube-single-play-v0", "episodes=0"], "episodes=0"),
         (["cube-single-play-v0", "noise=1"], "only for recording a run"),
-        (["."], "Give script="),
+        (["."], "There is no checkpoint"),
     ],
 )
 def test_bad_input_is_named(arguments, message, capsys):
