@@ -2,13 +2,14 @@
 
 import re
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from offline_rl.data.files import ArrayFile
+from offline_rl.data.formats import hdf5
 from offline_rl.data.joined import JoinedFile
 from offline_rl.errors import InputError
 
@@ -19,7 +20,7 @@ def matches(file: Any) -> bool:
 
 def read(path: Path, file: Any) -> JoinedFile:
     places = sorted(int(match[1]) for name in file if (match := re.fullmatch(r"observations_0_(\d+)", name)))
-    parts = [partial(episode, path, file, k, places) for k in range(int(file["num_episodes"][()]))]
+    parts = [cache(partial(episode, path, file, k, places)) for k in range(int(file["num_episodes"][()]))]
     if not parts:
         raise InputError(f"{path} is empty.")
     return JoinedFile(path, parts)
@@ -32,6 +33,6 @@ def episode(path: Path, file: Any, k: int, places: list[int]) -> Any:
     for name in names.values():
         if name not in file:
             raise InputError(f"{path}, episode {k}: {name} is missing.")
-    entries = {key: file[name] for key, name in names.items()}
-    n, terminated = len(entries["actions"]), bool(entries.pop("terminated")[()])
+    entries = dict(zip(names, hdf5.lazily(file, names.values()).values(), strict=True))
+    n, terminated = len(entries["actions"]()), bool(entries.pop("terminated")()[()])
     return nullcontext(ArrayFile(f"{path}, episode {k}", entries | {"terminals": terminated & (np.arange(n) == n - 1)}))

@@ -46,13 +46,16 @@ def read(path: Path, file: Any, mask: str | None) -> Demonstrations:
             dones[-1] = is_success(np.ravel(demo["rewards"][-1])[0], rewards, f"{path}, {demo.name}")
         return dones
 
+    @cache
     def episode(name: str) -> Any:
         if name not in file["data"]:
             raise InputError(f"{path}: a mask lists the episode {name}, which is missing.")
         demo = file["data"][name]
         if "obs" not in demo:
             raise InputError(f"{path}, {name} has no obs. Extract them with robomimic's dataset_states_to_obs.py.")
-        entries = hdf5.columns(demo) | ({"terminals": partial(terminals, demo)} if "dones" in demo else {})
+        entries = hdf5.lazily(demo, hdf5.columns(demo)) | (
+            {"terminals": cache(partial(terminals, demo))} if "dones" in demo else {}
+        )
         return nullcontext(ArrayFile(f"{path}, {name}", entries))
 
     def joined(names: Any) -> Demonstrations:
