@@ -81,21 +81,21 @@ def peer(row: Row, who: Contestant, dataset: Path) -> dict[str, float]:
 def count_all(arguments: list[str]) -> None:
     options = parse_into(arguments, Options)
     known = {row.name: row for row in ROWS if row.kind in ("updates", "online")}
-    for name in set(options.rows) - known.keys():
-        raise InputError(f"There is no row {name}.{did_you_mean(name, known)}")
+    for name in options.rows:
+        if name not in known:
+            raise InputError(f"There is no row {name}.{did_you_mean(name, known)}")
     lines = ["| Per update | Contestant | Launches | Longest chain | Waits |", "|---|---|---|---|---|"]
     with tempfile.TemporaryDirectory() as scratch:
         for row in (known[name] for name in options.rows or known):
             dataset = row.task.dataset(Path(scratch))
             counts: dict[str, Any] = {"ours": ours(row, dataset, options.options)}
-            for name in row.peers.split() if row.kind == "updates" else []:
-                if path := getattr(options, name, None):
+            for name in row.peers.split():
+                if row.kind == "updates" and (path := getattr(options, name, None)):
                     counts[name] = peer(row, Contestant(name, path.absolute()), dataset)
             title = row.title + (", online" if row.kind == "online" else "")
             for name, found in counts.items():
-                lines.append(
-                    "| {} | {} | {launches:.0f} | {chain:.0f} | {waits:g} |".format(title, NAMES[name], **found)
-                )
+                cells = "{launches:.0f} | {chain:.0f} | {waits:g}".format(**found)
+                lines.append(f"| {title} | {NAMES[name]} | {cells} |")
             jax.clear_caches()
             print(*lines[-len(counts) :], sep="\n", file=sys.stderr)
     print(*lines, sep="\n")

@@ -8,15 +8,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ROOT, read_log, rollouts, save, script
-
-import iql
+from support import ROOT, launch, read_log, rollouts, save
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+def run_commands(block):
+    for line in block.splitlines():
+        _, program, *arguments = shlex.split(line)
+        process = launch(ROOT / program, *arguments, XLA_FLAGS="")  # They run long enough for optimising to pay.
+        errors = process.communicate()[1]
+        assert process.returncode == 0, errors
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -32,7 +38,7 @@ def test_links_lead_somewhere(page):
 def test_own_data_becomes_a_policy_that_steers_to_the_middle():
     make, deploy = blocks("own-data.md", "python")
     exec(make, {})
-    assert iql.main(shlex.split(blocks("own-data.md", "sh")[0])[2:]) == 0
+    run_commands(blocks("own-data.md", "sh")[0])
     exec(deploy, names := {})
     left, right = names["policy"]([[100.0], [900.0]]).ravel()
     assert 20 < left <= 50 and -50 <= right < -20
@@ -53,9 +59,7 @@ def test_the_td3bc_fork_learns(monkeypatch):
 def test_a_folder_of_logs_becomes_a_ranked_and_exported_policy():
     make, deploy = blocks("deploying.md", "python")
     exec(make, {})
-    for line in blocks("deploying.md", "sh")[0].splitlines():
-        _, program, *arguments = shlex.split(line)
-        assert script(Path(program).stem).main(arguments) == 0
+    run_commands(blocks("deploying.md", "sh")[0])
     ranked = [line.split(",")[0] for line in Path("ranking/ranking.csv").read_text().splitlines()[1:]]
     assert ranked == ["runs/iql", "runs/iql", "runs/bc"]
     exec(deploy, names := {})

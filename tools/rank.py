@@ -195,11 +195,10 @@ def as_png(estimates: list[Estimate], own_return: float) -> bytes:
 def summary(estimates: list[Estimate], own_return: float, discount: float) -> str:
     notes, lines = remarks(estimates), [f"{'value':>11} {'spread':>9} {'distance':>8}  policy"]
     for x, own in zip(estimates[:SHOWN], notes, strict=False):
-        lines.append(
-            f"{x.value:11.4g} {x.std:9.2g} {x.action_distance:8.2f}  {label(x)}"
-            + (f"  ({'; '.join(own)})" if own else "")
-        )
-    lines += [f"{'':31}... and {len(estimates) - SHOWN} more"] if len(estimates) > SHOWN else []
+        doubts = f"  ({'; '.join(own)})" if own else ""
+        lines.append(f"{x.value:11.4g} {x.std:9.2g} {x.action_distance:8.2f}  {label(x)}{doubts}")
+    if len(estimates) > SHOWN:
+        lines.append(f"{'':31}... and {len(estimates) - SHOWN} more")
     lines.append(f"{own_return:11.4g} {'':18}  the data's own return, at γ = {discount:g}")
     if tied := sum("cannot be told from the first" in own for own in notes):
         lines.append(f"The first cannot be told apart from {tied} of the others. Keep them on your shortlist.")

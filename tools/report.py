@@ -9,6 +9,7 @@ docs/reports.md says how runs are grouped and scored.
 import os
 import sys
 from collections.abc import Collection, Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Literal
 
@@ -79,11 +80,8 @@ def build(paths: list[Path], options: Options) -> tuple[dict[str, bytes], str]:
         aggregates.append(parts)
     series = {metric: figures.curves_of(metric, trials) for metric in dict.fromkeys(["score", *metrics])}
     curves = {metric: list(figures.curve_pictures(metric, found, palettes, look)) for metric, found in series.items()}
-    final, flagged = (
-        finals.score_tables(results, runs, order, published.columns(options.published)),
-        tables.flag_table(flags),
-    )
-    settings, listing = tables.settings_table(runs), tables.run_table(runs)
+    final = finals.score_tables(results, runs, order, published.columns(options.published))
+    flagged, settings, listing = tables.flag_table(flags), tables.settings_table(runs), tables.run_table(runs)
     counts = dict(run=runs, method=methods, task={run.task for run in runs})
     overview = "{} of {} on {}.".format(*(scores.count(len(found), noun) for noun, found in counts.items()))
 
@@ -103,9 +101,8 @@ def build(paths: list[Path], options: Options) -> tuple[dict[str, bytes], str]:
     texts |= {f"{table.name}.tex": formats.latex(table) for table in exported}
 
     files = {name: text.encode(errors="replace") for name, text in texts.items()}
-    for picture in [x for parts in aggregates for _, x in parts] + [
-        x for pictures in curves.values() for x in pictures
-    ]:
+    pictures = [picture for parts in aggregates for _, picture in parts]
+    for picture in chain(pictures, *curves.values()):
         files |= {f"{picture.name}.{kind}": picture.files[kind] for kind in options.formats}
     return files, overview + (f" Flags: {flagged.caption}" if flags else "")
 
@@ -122,9 +119,8 @@ def report(arguments: list[str]) -> None:
 
 
 def main(arguments: list[str]) -> int:
-    return run_tool(
-        arguments, report, f"{__doc__}\nOptions, with their defaults. Lists are written a,b or [a,b].", Options
-    )
+    about = f"{__doc__}\nOptions, with their defaults. Lists are written a,b or [a,b]."
+    return run_tool(arguments, report, about, Options)
 
 
 if __name__ == "__main__":

@@ -14,8 +14,7 @@ FLAGS = ("terminals", "timeouts")
 def checked(arrays: Arrays, source: str) -> Arrays:
     """The same arrays, each in its usual shape and type."""
     n, result = len(arrays["actions"]), dict[str, Any]()
-    if n == 0:
-        raise InputError(f"{source} is empty.")
+    require_rows(n, source)
     for key, x in arrays.items():
         if isinstance(x, Named):  # Its parts were checked as they were joined.
             result[key] = x
@@ -33,6 +32,11 @@ def checked(arrays: Arrays, source: str) -> Arrays:
     if shapes[0] != shapes[-1]:
         raise InputError(f"{source}: observations and next_observations differ in shape.")
     return result
+
+
+def require_rows(n: int, source: str) -> None:
+    if n == 0:
+        raise InputError(f"{source} is empty.")
 
 
 def check_length(key: str, shape: tuple[int, ...], n: int, source: str) -> None:

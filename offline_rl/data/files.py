@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from offline_rl.compute.memory import require_memory
 from offline_rl.data.arrays import Arrays, aligned, slices
-from offline_rl.data.checks import check_column, check_length, checked
+from offline_rl.data.checks import check_column, check_length, checked, require_rows
 from offline_rl.data.named import Layout, parts_of
 from offline_rl.data.observations import View, choose_origin
 from offline_rl.errors import InputError, did_you_mean
@@ -124,6 +124,7 @@ class ArrayFile:
     ) -> tuple[Arrays, Arrays]:
         """The checked arrays that `find` named, and the extra ones."""
         n, views = self.length(names["actions"]), {key: view if key in OBSERVATIONS else PLAIN for key in names}
+        require_rows(n, str(self.path))
         sizes = {key: self.size_in_memory(source, views[key]) for key, source in names.items()}
         size = sum(sizes.values()) + sum(self.size_in_memory(key, PLAIN) for key in extra_keys) + BYTES_PER_ROW * n
         on_device = size - sum(sizes.get(key, 0) for key in ("next_observations", "qpos"))
@@ -131,7 +132,7 @@ class ArrayFile:
 
         arrays = {}
         for key, source in names.items():
-            for name in columns_of(source) if n else []:
+            for name in columns_of(source):
                 check_length(name, self.column(name).shape, n, str(self.path))
             arrays[key] = self.read_source(source, origin if key in OBSERVATIONS else 0.0, views[key])
         return checked(arrays, str(self.path)), {key: self.read_extra(key, n) for key in extra_keys}
@@ -198,5 +199,6 @@ class ArrayFile:
 
 def ways_to_shrink(observations: Source, view: View) -> str:
     ways = ["a smaller image_size"] if view.images else []
-    ways += ["fewer observation_keys"] if len(columns_of(observations)) > 1 else []
+    if len(columns_of(observations)) > 1:
+        ways.append("fewer observation_keys")
     return f"Try {', or '.join([*ways, 'a folder of smaller files with shard_interval'])}."

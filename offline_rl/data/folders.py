@@ -51,7 +51,8 @@ class Files(NamedTuple):
                 file = own.enter_context(open_file(path, mask))
                 if isinstance(file, JoinedFile):
                     parts += file.parts
-                    held_out += file.validation.parts if isinstance(file.validation, JoinedFile) else []
+                    if isinstance(file.validation, JoinedFile):
+                        held_out += file.validation.parts
                     stack.push(own.pop_all())
                 elif path.suffix.lower() in TABLES:  # which are parsed only once
                     parts.append(partial(still_open, file))

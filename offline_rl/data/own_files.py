@@ -21,13 +21,7 @@ from offline_rl.options.housekeeping import Housekeeping
 SPELLINGS = {
     "observations": ["observation", "obs", "states", "state"],
     "next_observations": [
-        "next_observation",
-        "next_obs",
-        "obs_next",
-        "new_obs",
-        "next_states",
-        "next_state",
-        "state_next",
+        "next_observation", "next_obs", "obs_next", "new_obs", "next_states", "next_state", "state_next",
     ],
     "actions": ["action", "act"],
     "rewards": ["reward", "rew", "next.reward"],
@@ -37,7 +31,7 @@ SPELLINGS = {
     "episode_index": ["episode", "episodes", "episode_id", "episode_ids", "episode_indices", "episode_idx"],
     "episode_ends": ["episode_end", "episode_terminals", "is_last"],
     "episode_starts": ["episode_start", "is_first"],
-}
+}  # fmt: skip
 MARKS = ("dones", "episode_index", "episode_ends", "episode_starts")
 
 
@@ -169,9 +163,9 @@ def require_clear_ends(file: ArrayFile, flags: dict[str, str], marks: dict[str, 
             f"{file.path} is ambiguous: {marks['dones']} may be true ends or time limits. Save terminals and "
             "timeouts. " + SAY_WHICH
         )
-    if "terminals" not in flags and "dones" not in marks:
-        for key in sorted(keys & {"masks", "mask", "discount", "discounts", "is_terminal", "not_done", "not_dones"}):
-            raise InputError(f"{file.path} is ambiguous: {key} may mark true ends. Save those rows as terminals.")
+    hints = keys & {"masks", "mask", "discount", "discounts", "is_terminal", "not_done", "not_dones"}
+    if hints and "terminals" not in flags and "dones" not in marks:
+        raise InputError(f"{file.path} is ambiguous: {min(hints)} may mark true ends. Save those rows as terminals.")
 
 
 def marked_ends(file: ArrayFile, mark: str, name: str, actions: Source) -> np.ndarray:

@@ -178,9 +178,8 @@ class Survey:
                 raise InputError(
                     f"The checkpoint is for {saved.layout or 'an array'}, not {self.layout or 'an array'}."
                 )
-            if (task.action_box is not None or any(task.given_bounds)) and (
-                np.ravel([low, high]) != np.ravel([saved.low, saved.high])
-            ).any():
+            declared = task.action_box is not None or any(task.given_bounds)
+            if declared and (np.ravel([low, high]) != np.ravel([saved.low, saved.high])).any():
                 print(f"The restored weights keep their action bounds, {saved.low} to {saved.high}.")
             return Spaces(saved.mean.shape, saved.low, saved.high, extras, self.layout or saved.layout)
         if shape is None or max(np.max(high), -np.min(low)) >= UNBOUNDED:
@@ -212,9 +211,8 @@ class Survey:
             validation_transitions=totals["validation_transitions"],
         )
         ends = f"{totals['true_ends']:,} end for real, and {totals['all_episodes'] - totals['true_ends']:,} are cut"
-        returns = "from {:,.6g} to {:,.6g}, with a mean of {:,.6g}".format(
-            *self.extremes["returns"], facts["mean_return"]
-        )
+        worst, best = self.extremes["returns"]
+        returns = f"from {worst:,.6g} to {best:,.6g}, with a mean of {facts['mean_return']:,.6g}"
         print(
             f"Data: {totals['rows']:,} rows in {totals['all_episodes']:,} episodes, of which {ends}.",
             f"Training on {totals['transitions']:,} transitions ({totals['terminals']:,} terminal), "

@@ -35,13 +35,10 @@ class Rollout:
 
     def peek(self, frame: Any) -> Any:
         """The stacks that end with this frame, whether or not it has been acted on yet. Nothing is remembered."""
-        if (
-            self.frames is not None
-            and not self.begun
-            and all(map(np.array_equal, leaves(self.frames[:, -1]), leaves(frame), strict=True))
-        ):
-            return self.frames
-        return self.pushed(frame)
+        if self.frames is None or self.begun:
+            return self.pushed(frame)
+        acted_on = all(map(np.array_equal, leaves(self.frames[:, -1]), leaves(frame), strict=True))
+        return self.frames if acted_on else self.pushed(frame)
 
     def require_rows(self, n: int) -> None:
         if n != len(self.frames):

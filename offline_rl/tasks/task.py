@@ -118,7 +118,9 @@ class Task:
                 f"{self.name} gives one array, and {source} has the parts {', '.join(ours.names)}. "
                 "Give their order in that array, with observation_keys."
             )
-        for order in self.own_orders if not (ours or chosen) else ():
+        if ours or chosen:
+            return
+        for order in self.own_orders:
             if order != theirs.names:
                 raise InputError(
                     f"{source} is ambiguous: {self.name} gives a dictionary, whose parts the file may join in the "

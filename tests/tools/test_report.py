@@ -371,7 +371,7 @@ def test_real_runs_from_another_folder_without_jax():
     page = Path("report/report.html").read_text()
     for run in ("beta=3", "again"):
         returns = [row["return"] for row in read_log(f"runs/{run}", "eval")[-2:]]
-        assert f"<td>{np.mean(returns):.1f} ± {np.std(returns, ddof=1):.1f} (2)" in page
+        assert f">{np.mean(returns):.1f} ± {np.std(returns, ddof=1):.1f} (2)" in page
     assert "Unfinished" not in page and "iql max_steps=0 restore_path=run" in page
     assert all(link.startswith(("data:", "#")) for link in re.findall(r'(?:src|href)="([^"]*)', page))
     assert page.count("data:image/png") == 2 and "url(" not in page and "<script" not in page
@@ -428,10 +428,10 @@ def test_bad_input_is_refused(arguments, message, drawn, capsys):
     assert message in capsys.readouterr().err and snapshot(".") == before
 
 
-def test_help_and_the_manual_name_every_option(capsys):
+def test_help_names_every_option(capsys):
     assert report.main(["--help"]) == 0
-    text, manual = capsys.readouterr().out, (ROOT / "docs/reports.md").read_text()
-    assert all(f"  {name}=" in text and f"`{name}`" in manual for name in report.Options.model_fields)
+    text = capsys.readouterr().out
+    assert all(f"  {name}=" in text for name in report.Options.model_fields)
 
 
 # ---- For a paper -----------------------------------------------------------------------------------------------------

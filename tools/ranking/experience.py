@@ -69,9 +69,7 @@ class Experience:
         parts = []
         for x in leaves(self.table.observations):
             if x.dtype == np.uint8:
-                small = np.concatenate([resized(x[rows], x.ndim - 1, THUMBNAIL) for rows in slices(x)]).astype(
-                    np.float32
-                )
+                small = np.concatenate([resized(x[rows], x.ndim - 1, THUMBNAIL) for rows in slices(x)], dtype="f4")
                 parts.append((small - small.mean(axis=0)) / max(small.std(axis=0).max(), 1))
             else:
                 parts.append((x - self.scale.mean) / self.scale.std)

@@ -48,9 +48,8 @@ class Critic(nn.Module):
     def __call__(self, x: Array) -> Array:
         zeros = nn.initializers.zeros
         for width in self.hidden_dims:
-            x = nn.relu(
-                layers.LayerNorm()(layers.dense(x, width, nn.initializers.lecun_normal(), nn.initializers.normal(0.5)))
-            )
+            x = layers.dense(x, width, nn.initializers.lecun_normal(), nn.initializers.normal(0.5))
+            x = nn.relu(layers.LayerNorm()(x))
         return layers.dense(x, 1, zeros, zeros)[:, 0]
 
 

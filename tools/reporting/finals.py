@@ -80,7 +80,8 @@ def score_table(title: str, results: list[Result], runs: list[Run], order: Order
     for domain, tasks in domains.items():
         rules.append(len(rows))
         rows += [row(task, [task]) for task in tasks]
-        rows += [row(f"{domain} mean", tasks)] if domain and len(tasks) > 1 else []
+        if domain and len(tasks) > 1:
+            rows.append(row(f"{domain} mean", tasks))
     if len(domains) > 1:
         rules.append(len(rows))
         rows.append(row(f"mean of {len(examples)} tasks", list(examples)))

@@ -157,7 +157,8 @@ def final_results(trials: list[Trial], flags: list[Flag]) -> list[Result]:
         if not run.finished or run.total_steps not in curve.index:
             continue
         warnings = [f"{flag.kind} between the runs on this task." for flag in doubts.get(run.task, [])]
-        warnings += [run.info.caveat] if run.info.caveat else []
+        if run.info.caveat:
+            warnings.append(run.info.caveat)
         warnings += missing_seeds(peers[run.method, run.task])
         diverged = sum(map(has_diverged, peers[run.method, run.task]))
         steps, notes = protocol(run, set(curve.index))

@@ -43,16 +43,16 @@ class Recording:
     def as_file(self) -> ArrayFile:
         entries: dict[str, Any] = {}
         for key, feature in self.features.items():
-            column = partial(self.camera if feature["dtype"] in ("video", "image") else self.column, key)
+            column: Any = partial(self.camera if feature["dtype"] in ("video", "image") else self.column, key)
             if (feature.get("info") or {}).get("video.is_depth_map"):
-                column = unreadable(f"{self.folder}: {key} is a depth map. Leave it out of observation_keys.")  # type: ignore[assignment]
+                column = unreadable(f"{self.folder}: {key} is a depth map. Leave it out of observation_keys.")
             if not key.startswith("observation."):
                 entries[key] = column
             elif feature["dtype"] != "string":
                 entries[f"observations/{short(key)}"] = column
         if "next.done" in entries:
             entries["terminals"] = self.terminals
-        file = ArrayFile(self.folder, entries, lambda: combined_hash([*map(self.hashes.get, sorted(self.hashes))]))  # type: ignore[list-item]
+        file = ArrayFile(self.folder, entries, lambda: combined_hash([x for _, x in sorted(self.hashes.items())]))
         file.marks_all_ends = True  # Some sets are done for their last several rows.
         return file
 
@@ -61,9 +61,8 @@ class Recording:
         meta = self.folder / "meta"
         with as_input_error(f"Cannot read the list of episodes in {meta}."):
             if self.info["codebase_version"].startswith("v2."):
-                listed = [
-                    json.loads(line) for line in (meta / "episodes.jsonl").read_bytes().splitlines() if line.strip()
-                ]
+                lines = (meta / "episodes.jsonl").read_bytes().splitlines()
+                listed = [json.loads(line) for line in lines if line.strip()]
             else:
                 listed = []
                 for path in meta.glob("episodes/**/*.parquet"):
@@ -114,24 +113,22 @@ class Recording:
         keys = [key for key, feature in self.features.items() if feature["dtype"] not in ("video", "image", "string")]
         width = sum(np.prod(self.features[key]["shape"]) for key in keys)
         require_memory(str(self.folder), on_host=16 * int(width) * self.info["total_frames"])
-        tables, columns = self.rows(keys), dict[str, Any]()
-        whole = pa.concat_tables(tables, promote_options="permissive")
+        whole, columns = pa.concat_tables(self.rows(keys), promote_options="permissive"), dict[str, Any]()
         for key in keys:
             try:
                 columns[key] = as_array(whole[key], f"{self.folder}: {key}")
             except InputError as error:
                 columns[key] = error
-        self.tables = tables
         return columns
 
     def column(self, key: str) -> np.ndarray:
         column, size = self.numeric.get(key), np.prod(self.features[key]["shape"])
         if isinstance(column, np.ndarray) and column.size == size * len(column):
             return column
-        for episode, table in zip(self.episodes, self.tables, strict=True) if column is not None else []:
-            where = f"{self.file_of(episode)}, episode {episode['episode_index']}: {key}"
-            if (found := as_array(table[key], where)[0].size) != size:
-                raise InputError(f"{where} has {found} numbers in a row, and info.json says {size}.")
+        if column is not None:  # Find the episode that is at fault.
+            for where, values in self.by_episode(key):
+                if (found := as_array(values, where)[0].size) != size:
+                    raise InputError(f"{where} has {found} numbers in a row, and info.json says {size}.")
         raise InputError(f"{self.folder}: {key} does not hold numbers.")
 
     def terminals(self) -> np.ndarray:
@@ -156,10 +153,11 @@ class Recording:
         if str((feature.get("names") or [""])[0]).startswith("channel"):
             shape = (*shape[1:], shape[0])
         if feature["dtype"] == "image":
-            return Pictures((rows, *shape), partial(self.pictures, key))
+            return Pictures((rows, *shape), partial(self.by_episode, key))
         return Video((rows, *shape), partial(self.clips, key), self.info["fps"])
 
-    def pictures(self, key: str) -> list[tuple[str, Any]]:
+    def by_episode(self, key: str) -> list[tuple[str, Any]]:
+        """Each episode's part of a column, after the words that say where it is."""
         where = (f"{self.file_of(episode)}, episode {episode['episode_index']}: {key}" for episode in self.episodes)
         return [(place, table[key]) for place, table in zip(where, self.rows([key]), strict=True)]
 

@@ -53,9 +53,9 @@ def read(path: Path, file: Any, mask: str | None) -> Demonstrations:
         demo = file["data"][name]
         if "obs" not in demo:
             raise InputError(f"{path}, {name} has no obs. Extract them with robomimic's dataset_states_to_obs.py.")
-        entries = hdf5.lazily(demo, hdf5.columns(demo)) | (
-            {"terminals": cache(partial(terminals, demo))} if "dones" in demo else {}
-        )
+        entries = hdf5.lazily(demo, hdf5.columns(demo))
+        if "dones" in entries:
+            entries["terminals"] = cache(partial(terminals, demo))
         return nullcontext(ArrayFile(f"{path}, {name}", entries))
 
     def joined(names: Any) -> Demonstrations:

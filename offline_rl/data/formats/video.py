@@ -135,8 +135,7 @@ class FrameCache:
     def trim(self) -> None:
         with suppress(OSError):  # Another job may be trimming too.
             total = 0
-            for stat, path in sorted(
-                ((path.stat(), path) for path in self.folder.iterdir()), key=lambda x: -x[0].st_mtime
-            ):
-                if (total := total + stat.st_size) > MOST_CACHED:
+            for path in sorted(self.folder.iterdir(), key=os.path.getmtime, reverse=True):
+                total += path.stat().st_size
+                if total > MOST_CACHED:
                     path.unlink()

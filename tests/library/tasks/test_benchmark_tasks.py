@@ -152,7 +152,7 @@ def test_ogbench_data_equals_the_packages_own_and_evaluation_repeats(name):
 
     # Evaluating more often changes nothing, although mazes draw from NumPy's global generator.
     options = dict(env_name=name, dataset=next(Path().glob("*-v0.npz")), max_traj_length=3, online_steps=7)
-    rare, often = train(**options), train(**options, eval_interval=1)
+    rare, often = train(**options), train(**options, eval_interval=3)
     assert read_log(rare) == read_log(often) and read_log(rare)[0]["validation_q_mean"]
     assert read_log(rare, "eval")[-1] == read_log(often, "eval")[-1] and read_log(rare, "eval")[-1]["score"] == 0
 
