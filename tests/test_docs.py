@@ -35,15 +35,6 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def test_own_data_becomes_a_policy_that_steers_to_the_middle():
-    make, deploy = blocks("own-data.md", "python")
-    exec(make, {})
-    run_commands(blocks("own-data.md", "sh")[0])
-    exec(deploy, names := {})
-    left, right = names["policy"]([[100.0], [900.0]]).ravel()
-    assert 20 < left <= 50 and -50 <= right < -20
-
-
 def test_the_td3bc_fork_learns(monkeypatch):
     marker, source = "\n# ==== SHARED", (ROOT / "rebrac.py").read_text(encoding="utf-8")
     Path("td3bc.py").write_text(source.replace(marker, blocks("forking.md", "python")[0] + marker), encoding="utf-8")
@@ -57,11 +48,13 @@ def test_the_td3bc_fork_learns(monkeypatch):
 
 
 def test_a_folder_of_logs_becomes_a_ranked_and_exported_policy():
-    make, deploy = blocks("deploying.md", "python")
+    make, *deployments = blocks("deploying.md", "python")
     exec(make, {})
     run_commands(blocks("deploying.md", "sh")[0])
     ranked = [line.split(",")[0] for line in Path("ranking/ranking.csv").read_text().splitlines()[1:]]
     assert ranked == ["runs/iql", "runs/iql", "runs/bc"]
-    exec(deploy, names := {})
-    left, right = names["actions"].ravel()
-    assert 15 < left <= 50 and -50 <= right < -15
+    for deploy in deployments:
+        exec(deploy, names := {})
+        left, right = names["actions"].ravel()
+        assert 15 < left <= 50 and -50 <= right < -15
+    assert (names["values"] < 0).all()
