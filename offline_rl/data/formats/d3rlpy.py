@@ -30,9 +30,10 @@ def episode(path: Path, file: Any, k: int, places: list[int]) -> Any:
     """`places` number the parts of a tuple observation. No episode stores the observation that it ended in."""
     names = {f"observations/{j}": f"observations_{k}_{j}" for j in places} or {"observations": f"observations_{k}"}
     names |= {key: f"{key}_{k}" for key in ("actions", "rewards", "terminated")}
-    for name in names.values():
-        if name not in file:
+    entries = {}
+    for key, name in names.items():
+        if (member := file.get(name)) is None:
             raise InputError(f"{path}, episode {k}: {name} is missing.")
-    entries = dict(zip(names, hdf5.lazily(file, names.values()).values(), strict=True))
-    n, terminated = len(entries["actions"]()), bool(entries.pop("terminated")()[()])
+        entries[key] = member[()] if key == "terminated" else hdf5.Closed(file, name, member)
+    n, terminated = entries["actions"].shape[0], bool(entries.pop("terminated"))
     return nullcontext(ArrayFile(f"{path}, episode {k}", entries | {"terminals": terminated & (np.arange(n) == n - 1)}))

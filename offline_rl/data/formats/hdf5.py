@@ -1,9 +1,9 @@
 """Plain HDF5 files, with a dataset for each column."""
 
-from collections.abc import Iterable, Mapping
-from functools import partial
-from operator import getitem
+from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 
 def columns(group: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -14,6 +14,12 @@ def columns(group: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return found
 
 
-def lazily(group: Any, names: Iterable[str]) -> dict[str, Any]:
-    """Entries that open a dataset only while it is used. Thousands of open ones would each hold a cache."""
-    return {name: partial(getitem, group, name) for name in names}
+class Closed:
+    """A dataset that is open only while it is read. Thousands of open ones would each hold a cache."""
+
+    def __init__(self, group: Any, name: str, member: Any) -> None:
+        self.group, self.name = group, name
+        self.shape, self.dtype = getattr(member, "shape", ()), getattr(member, "dtype", np.dtype(object))
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return self.group[self.name][rows]

@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 from offline_rl.data.files import SAY_WHICH, ArrayFile
 from offline_rl.data.formats import hdf5
 from offline_rl.data.joined import JoinedFile
 from offline_rl.errors import InputError, did_you_mean
+
+ENDS = {"dones", "rewards"}  # the columns that say how an episode ended
 
 
 class Demonstrations(JoinedFile):
@@ -28,35 +31,44 @@ def read(path: Path, file: Any, mask: str | None) -> Demonstrations:
         raise InputError(f"{path} has no mask {mask}, only {', '.join(masks) or 'none'}.{did_you_mean(mask, masks)}")
     prefix = f"{mask}_" if mask else ""
     held_out = [] if mask == "valid" else masks.get(f"{prefix}valid", [])
-    everything = masks[mask] if mask else list(file["data"])
+    demos = file["data"]
+    everything = masks[mask] if mask else list(demos)
     train = masks.get(f"{prefix}train", set(everything) - set(held_out))
+
+    @cache
+    def entries_of(name: str) -> dict[str, Any]:
+        """Opening a dataset costs more than reading a short one, so those that show the ends are read at once."""
+        demo = demos[name]
+        return {
+            key: member[()] if key in ENDS else hdf5.Closed(demo, key, member)
+            for key, member in hdf5.columns(demo).items()
+        }
 
     @cache
     def all_rewards() -> np.ndarray | None:
         """None where every 1 in `dones` is a success, which shows in an episode that ends without one."""
-        episodes = [demo for demo in file["data"].values() if "dones" in demo and "rewards" in demo]
-        if episodes and all(np.any(demo["dones"][-1:]) for demo in episodes):
-            return np.sort(np.concatenate([np.ravel(demo["rewards"]) for demo in episodes]))
+        episodes = [x for x in map(entries_of, tqdm(demos, "Reading", delay=2, leave=False)) if x.keys() >= ENDS]
+        if episodes and all(np.any(x["dones"][-1:]) for x in episodes):
+            return np.sort(np.concatenate([np.ravel(x["rewards"]) for x in episodes]))
         return None
 
-    def terminals(demo: Any) -> np.ndarray:
+    def terminals(name: str) -> np.ndarray:
         """The last 1 may only mark the last row."""
-        dones = np.ravel(demo["dones"]) != 0
-        if "rewards" in demo and (rewards := all_rewards()) is not None and not dones[-2:-1].any():
-            dones[-1] = is_success(np.ravel(demo["rewards"][-1])[0], rewards, f"{path}, {demo.name}")
+        entries = entries_of(name)
+        dones = np.ravel(entries["dones"]) != 0
+        if "rewards" in entries and (rewards := all_rewards()) is not None and not dones[-2:-1].any():
+            dones[-1] = is_success(np.ravel(entries["rewards"][-1])[0], rewards, f"{path}, {name}")
         return dones
 
     @cache
     def episode(name: str) -> Any:
-        if name not in file["data"]:
+        if name not in demos:
             raise InputError(f"{path}: a mask lists the episode {name}, which is missing.")
-        demo = file["data"][name]
-        if "obs" not in demo:
+        entries = entries_of(name)
+        if not any(key.partition("/")[0] == "obs" for key in entries):
             raise InputError(f"{path}, {name} has no obs. Extract them with robomimic's dataset_states_to_obs.py.")
-        entries = hdf5.lazily(demo, hdf5.columns(demo))
-        if "dones" in entries:
-            entries["terminals"] = cache(partial(terminals, demo))
-        return nullcontext(ArrayFile(f"{path}, {name}", entries))
+        ends = {"terminals": cache(partial(terminals, name))} if "dones" in entries else {}
+        return nullcontext(ArrayFile(f"{path}, {name}", entries | ends))
 
     def joined(names: Any) -> Demonstrations:
         in_order = sorted(names, key=lambda name: [int(number) for number in re.findall(r"\d+", name)])

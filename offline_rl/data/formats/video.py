@@ -75,10 +75,11 @@ class Video(NamedTuple):
             av.open(clip.path) as file,
         ):
             stream: Any = file.streams.video[0]
-            stream.thread_count = threads
-            if (stream.height, stream.width) != self.shape[1:3]:
+            codec = stream.cctx
+            codec.thread_count = threads
+            if (codec.height, codec.width) != self.shape[1:3]:
                 raise InputError(
-                    f"{clip.path} is {stream.height} x {stream.width}, and info.json says {self.shape[1:3]}."
+                    f"{clip.path} is {codec.height} x {codec.width}, and info.json says {self.shape[1:3]}."
                 )
             file.seek(int((clip.times[0] + slack) / stream.time_base), stream=stream)
             reformatter = av.video.reformatter.VideoReformatter()
