@@ -1,4 +1,7 @@
+import gc
 import os
+
+gc.set_threshold(100_000)  # Tracing makes many objects and few cycles.
 
 # Tests spend their time compiling tiny programs, which is several times quicker without optimisation.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
