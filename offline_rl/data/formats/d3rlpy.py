@@ -30,7 +30,7 @@ def episode(path: Path, file: Any, k: int, places: list[int]) -> Any:
     """`places` number the parts of a tuple observation. No episode stores the observation that it ended in."""
     names = {f"observations/{j}": f"observations_{k}_{j}" for j in places} or {"observations": f"observations_{k}"}
     names |= {key: f"{key}_{k}" for key in ("actions", "rewards", "terminated")}
-    entries = {}
+    entries: dict[str, Any] = {}
     for key, name in names.items():
         if (member := file.get(name)) is None:
             raise InputError(f"{path}, episode {k}: {name} is missing.")
