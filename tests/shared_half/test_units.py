@@ -15,12 +15,8 @@ OPTIONS = dict(cql=dict(calibrate=True, cql_n_actions=2), sac=dict(random_steps=
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_offline_and_online_training_and_the_loaded_policy(name):
     module, runs = script(name), []
-    online_steps = (
-        25 if name in ("cql", "iql", "sac") else 0
-    )  # The online loop is the same in all, and slow to compile.
     for env_name in ("Steering-v0", "OddSteering-v0"):
-        options = dict(dataset=save(**rollouts(env_name, 10)), env_name=env_name, max_steps=20)
-        options |= dict(online_steps=online_steps)
+        options = dict(dataset=save(**rollouts(env_name, 10)), env_name=env_name, max_steps=20, online_steps=25)
         runs.append(module.train(module.Config(**TINY | options | OPTIONS.get(name, {}))))
     plain, odd = (module.load_policy(run) for run in runs)
     positions = np.linspace(0, 1000, 9)[:, None]
