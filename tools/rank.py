@@ -52,8 +52,8 @@ class Options(BaseModel, use_attribute_docstrings=True, extra="forbid", allow_in
     """The same."""
     discount: float | None = Field(None, ge=0, lt=1)
     """γ, for every candidate. Unset: the largest that any was trained with."""
-    data_size: PositiveInt = 300_000
-    """Use at most this many transitions, from episodes chosen at random."""
+    data_size: PositiveInt = 100_000
+    """Use at most this many transitions, from episodes chosen at random. Each candidate must act in all of them."""
     members: int = Field(5, ge=2)
     """Fits for each candidate, each on a bootstrap of the episodes."""
     steps: int = Field(10_000, ge=RECORDS)

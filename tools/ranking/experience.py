@@ -21,7 +21,7 @@ DATA_OPTIONS = (
 )  # fmt: skip
 THUMBNAIL = 8  # pixels a side, at which the evaluating network sees each camera
 MOST_STARTS, COMPARED_ROWS = 1000, 1000
-MOST_ACTIONS = 200_000  # for each candidate. With fewer transitions, one that samples draws up to four at each.
+MOST_ACTIONS = 100_000  # for each candidate. With fewer transitions, one that samples draws up to four at each.
 
 
 class Experience:
@@ -77,7 +77,7 @@ class Experience:
 
     def actions(self, policy: Any, stacks: np.ndarray) -> np.ndarray:
         """What a policy does after these stacks of observations, in the units of the data's stored actions."""
-        size, results = 64 if policy.config.encoder else 1000, []
+        size, results = 64 if policy.config.encoder else 250, []
         for start in range(0, len(stacks), size):
             numbers = np.resize(stacks[start : start + size], (size, stacks.shape[1]))  # one shape, so one compilation
             frames = self.table.observations[numbers[:, -policy.config.frame_stack :]]
