@@ -78,10 +78,8 @@ def build(function: PureFunction, source: dict[str, Any]) -> Any:
     )
     body = helper.make_graph(graph.nodes, "policy", declared, [output], list(graph.constants.values()))
     model = helper.make_model(body, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)
-    facts = dict(
-        inputs={name: dict(dtype=np.dtype(dtype).name, shape=shape) for name, (dtype, shape) in inputs.items()}
-    )
-    about = facts | dict(frame_stack=config.frame_stack, chunk_length=config.chunk_length, source=source)
+    described = {name: dict(dtype=np.dtype(dtype).name, shape=shape) for name, (dtype, shape) in inputs.items()}
+    about = dict(inputs=described, frame_stack=config.frame_stack, chunk_length=config.chunk_length, source=source)
     helper.set_model_props(model, {name: json.dumps(value) for name, value in about.items()})
     checker.check_model(model)
     return model
@@ -122,8 +120,8 @@ def export(arguments: list[str]) -> None:
     seed = saved.seeds[0] if options.seed is None else options.seed
     source = dict(run=str(run), seed=seed) | {name: saved.header[name] for name in ("id", "script", "step")}
     function = PureFunction(script, policy)
-    model = build(function, source).SerializeToString()
-    gaps = gaps_of(model, function)
+    model = build(function, source)
+    gaps = gaps_of(model.SerializeToString(), function)
     agree = gaps <= TOLERANCE[policy.config.precision]
     chooses = function.noise_size > policy.config.chunk_length * policy.scale.low.size  # among several samples
     if not np.isfinite(gaps).all() or (~agree).sum() > (MOST_TIES if chooses else 0):
@@ -132,9 +130,8 @@ def export(arguments: list[str]) -> None:
         )
     out.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(out) as file:
-        file.write(model)
-    names = [part.name for part in function.inputs] + ["noise"] * bool(function.noise_size)
-    print(f"Wrote {out}, which takes {', '.join(names)}.")
+        file.write(model.SerializeToString())
+    print(f"Wrote {out}, which takes {', '.join(x.name for x in model.graph.input)}.")
     ties = "" if agree.all() else f" In {(~agree).sum()} more, rounding chose another of its samples."
     print(f"In {agree.sum()} random rows it agrees with the policy to {gaps[agree].max():.1g} of the bounds.{ties}")
 

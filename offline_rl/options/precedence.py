@@ -48,8 +48,8 @@ def resolve(config: Housekeeping, given: Settings, lookup: Lookup) -> None:
 
     if not given.get("restore_path"):
         settings, origin = resumed_settings(model, given, lookup, resumed) if resumed else lookup(given)
-        for name in settings.keys() - model.model_fields.keys():
-            raise InputError(f"The script's RECIPES or `published` sets {name}, which is not one of its options.")
+        if stray := settings.keys() - model.model_fields.keys():
+            raise InputError(f"The script's RECIPES or `published` sets {min(stray)}, which is not one of its options.")
         usual = model.exactly(**settings)
     else:
         if resumed:  # It needs its source no longer.

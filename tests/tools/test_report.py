@@ -446,11 +446,11 @@ def test_a_papers_table_has_names_order_domain_means_bold_phases_and_quoted_scor
     lines = [line for line in text.partition("## D4RL")[2].splitlines() if line.startswith("|")]
     assert [re.sub(r" \\\[.*?\]", "", line) for line in (lines[0], *lines[2:7])] == [
         r"| Task | IQL \& co | fql | IQL (CORL) |",
-        "| Walker | 61.0 ± 1.4 (2) | 20.0 ± 0.0 → 42.0 ± 0.0 (2) | 80.9 ± 3.2 |",
-        f"| {HOPPER} | 41.0 ± 1.4 (2) | 20.0 ± 0.0 → 42.0 ± 0.0 (2) | 67.5 ± 3.8 |",
-        "| locomotion mean | 51.0 ± 1.4 | 20.0 ± 0.0 → 42.0 ± 0.0 | 74.2 |",
-        f"| {MAZE} | 11.0 ± 1.4 (2) | 20.0 ± 0.0 → 42.0 ± 0.0 (2) | 42.0 ± 4.5 |",
-        "| mean of 3 tasks | 37.7 ± 1.4 | 20.0 ± 0.0 → 42.0 ± 0.0 | 63.5 |",
+        "| Walker | **61.0 ± 1.4 (2)** | 20.0 ± 0.0 → 42.0 ± 0.0 (2) | 80.9 ± 3.2 |",
+        f"| {HOPPER} | **41.0 ± 1.4 (2)** | **20.0 ± 0.0 → 42.0 ± 0.0 (2)** | 67.5 ± 3.8 |",
+        "| locomotion mean | **51.0 ± 1.4** | 20.0 ± 0.0 → 42.0 ± 0.0 | 74.2 |",
+        f"| {MAZE} | 11.0 ± 1.4 (2) | **20.0 ± 0.0 → 42.0 ± 0.0 (2)** | 42.0 ± 4.5 |",
+        "| mean of 3 tasks | 37.7 ± 1.4 | **20.0 ± 0.0 → 42.0 ± 0.0** | 63.5 |",
     ]
     assert "(CORL) are their authors' results" in text and "QAM" not in text
     latex = Path("report/scores-d4rl.tex").read_text()

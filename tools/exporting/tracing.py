@@ -25,6 +25,21 @@ class Input(NamedTuple):
         return np.uint8 if self.image else np.float64 if self.origin.any() else np.float32
 
 
+def inputs_of(scale: Any, images: bool) -> list[Input]:
+    """One for each named part, with its share of the joined vectors' origin, or else the one observation."""
+    layout, origin = scale.layout, np.broadcast_to(scale.origin, scale.mean.shape)
+    if not layout:
+        return [Input("observation", origin.shape, images, origin)]
+    inputs, rest = [], origin.ravel()
+    for name, shape in layout.shapes:
+        if name in layout.cameras:
+            inputs.append(Input(name, shape, True, np.zeros(())))
+        else:
+            own, rest = np.split(rest, [layout.widths[name]])
+            inputs.append(Input(name, shape, False, own.reshape(shape)))
+    return inputs
+
+
 class Noise:
     """Answers JAX's draws in turn, each with an array of standard normal numbers. With none, it notes their shapes."""
 
@@ -54,25 +69,7 @@ class PureFunction:
     def __init__(self, script: Any, policy: Any) -> None:
         self.act, self.config, self.scale = script.act, policy.config, policy.scale
         self.state = jax.tree.unflatten(policy.structure, policy.leaves)[0]
-        layout, origin = self.scale.layout, np.broadcast_to(self.scale.origin, self.scale.mean.shape)
-        self.inputs = [Input("observation", origin.shape, self.config.encoder is not None, origin)]
-        if layout:
-            origins = dict(
-                zip(
-                    layout.widths,
-                    np.split(origin.ravel(), np.cumsum([*layout.widths.values()], dtype=int)),
-                    strict=False,
-                )
-            )
-            self.inputs = [
-                Input(
-                    name,
-                    shape,
-                    name in layout.cameras,
-                    origins[name].reshape(shape) if name in origins else np.zeros(()),
-                )
-                for name, shape in layout.shapes
-            ]
+        self.inputs = inputs_of(self.scale, images=self.config.encoder is not None)
         self.sizes = self.sizes_of_draws()
         self.noise_size = sum(size for size, used in self.sizes if used)
 
@@ -106,6 +103,9 @@ class PureFunction:
         """Mapped over rows, so that `act` may ask for their number, which the graph leaves open."""
         draws, start = [], 0
         for size, used in self.sizes:
-            draws.append(noise[:, start : start + size] if used else jnp.zeros((noise.shape[0], size)))
-            start += size * used
+            if used:
+                draws.append(noise[:, start : start + size])
+                start += size
+            else:
+                draws.append(jnp.zeros((noise.shape[0], size)))
         return jax.vmap(lambda parts, draws: self.one_row(parts, Noise(draws)))(parts, draws)

@@ -30,7 +30,9 @@ def score_tables(results: list[Result], runs: list[Run], order: Order, published
 
 def domain_of(run: Run) -> str:
     task = identify(run.config.env_name, run.config.dataset)
-    return ("visual-" * task.visual + task.domain) if task.domain else task.family
+    if not task.domain:
+        return task.family
+    return f"visual-{task.domain}" if task.visual else task.domain
 
 
 def phase(results: list[Result], tasks: list[str]) -> tuple[float, str]:
@@ -59,9 +61,8 @@ def score_table(title: str, results: list[Result], runs: list[Run], order: Order
         )
         if {x.run.task for x in last} != set(tasks):
             waiting = pending.get((tasks[0], method), []) if len(tasks) == 1 else []
-            return np.nan, Cell(
-                "diverged" if any(x.info.diverged for x in waiting) else "unfinished" if waiting else "-"
-            )
+            state = "diverged" if any(x.info.diverged for x in waiting) else "unfinished"
+            return np.nan, Cell(state if waiting else "-")
         mean, text = phase(last, tasks)
         if {x.run.task for x in first} == set(tasks):
             text = f"{phase(first, tasks)[1]} → {text}"
@@ -93,11 +94,16 @@ def score_table(title: str, results: list[Result], runs: list[Run], order: Order
     if len(shown) - 1 > max(len(rows), 6):  # A long table reads better than a wide one.
         grid, rules = [list(column) for column in zip(*grid, strict=True)], []
         grid[0][0] = Cell("Method")
+    caption = caption_of(title, results, any(cell.bold for row in rows for cell in row))
+    return Table(f"scores-{title.lower()}", title, caption, [x.text for x in grid[0]], grid[1:], notes, True, rules[1:])
+
+
+def caption_of(title: str, results: list[Result], has_bold: bool) -> str:
     at_the_end = all(x.run.config.online_steps or x.run.config.recipe in ONLINE_STEPS for x in results)
     protocol = "Success in %, at the last evaluation." if title == "OGBench" and at_the_end else PROTOCOLS[title]
     caption = f"{protocol} Mean ± standard deviation over seeds (number of seeds)."
-    caption += " Before and after fine-tuning: offline → online." * any(x.method != x.run.method for x in results)
-    caption += f" Bold: within {NEAR_BEST:.0%} of the best mean that was run here." * any(
-        x.bold for row in rows for x in row
-    )
-    return Table(f"scores-{title.lower()}", title, caption, [x.text for x in grid[0]], grid[1:], notes, True, rules[1:])
+    if any(x.method != x.run.method for x in results):
+        caption += " Before and after fine-tuning: offline → online."
+    if has_bold:
+        caption += f" Bold: within {NEAR_BEST:.0%} of the best mean that was run here."
+    return caption
